@@ -26,6 +26,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -189,7 +190,7 @@ class GridObservation(gym.ObservationWrapper):
             return obs["image"].astype(np.float32)
         world, (x, y) = self.world, self.world.agent_pos
         cells = [cell.encode() if cell else (OBJECT_TO_IDX["empty"], 0, 0) for cell in world.grid.grid]
-        codes = np.array(cells).reshape(world.height, world.width, 3).swapaxes(0, 1)
+        codes = np.frombuffer(bytearray(chain(*cells)), np.uint8).reshape(world.height, world.width, 3).swapaxes(0, 1)
         if self.kind == "codes":
             codes[x, y] = OBJECT_TO_IDX["agent"], COLOR_TO_IDX["red"], world.agent_dir
             return codes.astype(np.float32)
@@ -267,7 +268,7 @@ class Network(nn.Module):
             *(nn.Conv2d(shape[2], first, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()),
             *(nn.Conv2d(first, second, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()),
             *(nn.Conv2d(second, third, 3, padding=1), nn.ReLU(), nn.Flatten()),
-        )
+        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.head, inputs = nn.Sequential(), third * (shape[0] // 4) * (shape[1] // 4)
         for size in args.hidden_sizes:
             self.head.extend([nn.Linear(inputs, size), nn.ReLU()])
