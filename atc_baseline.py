@@ -91,7 +91,7 @@ class Args:
         require(self.buffer_size > self.atc_shift, "--buffer-size must be above --atc-shift")
 
 
-class RunError(ValueError):
+class RunError(Exception):
     """A fault that the user can act on. `main` prints it without a traceback."""
 
 
@@ -418,8 +418,9 @@ class Contrast(nn.Module):
         logits = self.bilinear(code + self.residual(code)) @ self.momentum_code(later).T
         logits = logits.masked_fill(~valid, -1e30)
         share = valid / valid.sum().clamp(min=1)
-        own = logits.diagonal()
-        return (share * (logits.logsumexp(dim=1) - own)).sum(), (share * (own == logits.amax(dim=1))).sum()
+        own = torch.arange(len(logits), device=logits.device)
+        losses = F.cross_entropy(logits, own, reduction="none")
+        return (share * losses).sum(), (share * (logits.argmax(dim=1) == own)).sum()
 
     def update(self, inputs: Tensor, later: Tensor, valid: Tensor) -> Tensor:
         loss, accuracy = self.loss(inputs, later, valid)

@@ -26,7 +26,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -100,7 +100,7 @@ class Args:
         require(self.buffer_size >= self.lcr_batch_size or not self.lcr, "--buffer-size is below --lcr-batch-size")
 
 
-class RunError(ValueError):
+class RunError(Exception):
     """A fault that the user can act on. `main` prints it without a traceback."""
 
 
@@ -132,6 +132,8 @@ def gym_make(env_id: str, extra: str, **options: Any) -> gym.Env:
 
 class RandomGoal(MiniGridEnv):
     """An empty room. The agent starts in a corner, and earns +1 at the goal and −0.01 for every other step."""
+
+    OBJECTS = "wall", "goal"  # all that the grid can hold; each gets a plane in the observation
 
     def __init__(self, size: int, **options: Any) -> None:
         super().__init__(MissionSpace(lambda: "reach the goal"), grid_size=size, max_steps=4 * size**2, **options)
@@ -170,20 +172,22 @@ for n in range(5, 33):
 
 
 class GridObservation(gym.ObservationWrapper):
-    """Observations as float32 arrays of (x, y, channel)."""
-
-    SIZES = np.array([len(OBJECT_TO_IDX), len(COLOR_TO_IDX), len(STATE_TO_IDX), 4])  # the last is the agent's heading
-    FIRST_PLANE = SIZES.cumsum() - SIZES
+    """Observations as float32 arrays of (x, y, channel). MiniGrid's codes for a cell are (object, colour, state)."""
 
     def __init__(self, env: gym.Env, kind: str) -> None:
         super().__init__(env)
         self.kind = kind
         self.world: Any = env.unwrapped
+        # A plane marks the cells where one code has one value. Empty cells get none: dense planes stall learning.
+        planes = [(0, OBJECT_TO_IDX[name]) for name in getattr(self.world, "OBJECTS", ())]
+        if not planes:  # the library's tasks: every object, every colour but red, closed and locked
+            planes = [*product([0], range(2, 10)), *product([1], range(1, 6)), (2, 1), (2, 2)]
+        self.codes, self.values = np.array(planes).T
         shape = (self.world.agent_view_size,) * 2
         if kind != "egocentric":
             shape = self.world.width, self.world.height
             self.world.gen_obs = dict  # skips the agent's view, which is most of a step's time
-        self.observation_space = gym.spaces.Box(0, 255, (*shape, int(self.SIZES.sum()) if kind == "planes" else 3))
+        self.observation_space = gym.spaces.Box(0, 255, (*shape, len(planes) + 4 if kind == "planes" else 3))
 
     def observation(self, obs: dict[str, Any]) -> np.ndarray:
         if self.kind == "egocentric":
@@ -194,10 +198,9 @@ class GridObservation(gym.ObservationWrapper):
         if self.kind == "codes":
             codes[x, y] = OBJECT_TO_IDX["agent"], COLOR_TO_IDX["red"], world.agent_dir
             return codes.astype(np.float32)
-        planes = np.zeros((world.width, world.height, self.SIZES.sum()), np.float32)
-        np.put_along_axis(planes, codes + self.FIRST_PLANE[:3], 1, axis=2)
-        planes[x, y, [OBJECT_TO_IDX["agent"], self.FIRST_PLANE[3] + world.agent_dir]] = 1
-        return planes
+        agent = np.zeros((world.width, world.height, 4), np.float32)  # a plane for each heading
+        agent[x, y, world.agent_dir] = 1
+        return np.concatenate([codes[:, :, self.codes] == self.values, agent], axis=2)
 
 
 def make_env(args: Args, **options: Any) -> gym.Env:
@@ -263,13 +266,13 @@ class Network(nn.Module):
     def __init__(self, shape: Any, actions: int, args: Args) -> None:
         super().__init__()
         self.shape, (first, second, third) = shape, args.channels
-        require(min(shape[:2]) >= 4, f"two poolings need a grid of at least 4×4, not {shape[0]}×{shape[1]}")
+        # The poolings round up: rounding down would drop the last row and column of an odd grid.
         self.encoder = nn.Sequential(
-            *(nn.Conv2d(shape[2], first, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()),
-            *(nn.Conv2d(first, second, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()),
+            *(nn.Conv2d(shape[2], first, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()),
+            *(nn.Conv2d(first, second, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()),
             *(nn.Conv2d(second, third, 3, padding=1), nn.ReLU(), nn.Flatten()),
         ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.head, inputs = nn.Sequential(), third * (shape[0] // 4) * (shape[1] // 4)
+        self.head, inputs = nn.Sequential(), third * math.ceil(shape[0] / 4) * math.ceil(shape[1] / 4)
         for size in args.hidden_sizes:
             self.head.extend([nn.Linear(inputs, size), nn.ReLU()])
             inputs = size

@@ -111,7 +111,7 @@ class Args:
         require(self.buffer_size >= self.lcr_batch_size or not self.lcr, "--buffer-size is below --lcr-batch-size")
 
 
-class RunError(ValueError):
+class RunError(Exception):
     """A fault that the user can act on. `main` prints it without a traceback."""
 
 

@@ -1,0 +1,119 @@
+"""The LCR step against plain loops, and its place in training."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, configure, every_lcr_script, over, series, spy, train
+
+import sac_lcr_mujoco as sac
+
+
+def plain_neighbors(episodes, k):
+    table = []
+    for now, episode in enumerate(episodes):
+        own = [t for t, other in enumerate(episodes) if other == episode]
+        window = [t for t in range(now - k // 2, now + (k + 1) // 2 + 1) if t != now]
+        table.append([min(max(t, own[0]), own[-1]) for t in window])
+    return table
+
+
+def plain_loss(features, neighbors, weights):
+    total = 0
+    for now, row in enumerate(neighbors):
+        mix = sum(weight * features[t] for weight, t in zip(weights, row, strict=True))
+        total = total + ((mix - features[now]) ** 2).sum()
+    return total / features.numel()
+
+
+def test_neighbours_worked_by_hand():
+    episodes = torch.tensor([4, 4, 4, 4, 5, 6, 6])
+    expected = [[0, 1, 2], [0, 2, 3], [1, 3, 3], [2, 3, 3], [4, 4, 4], [5, 6, 6], [5, 6, 6]]
+    assert sac.neighbor_indices(episodes, 3).tolist() == expected
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_loss_and_gradients_equal_a_float64_loop_on_a_wrapped_buffer(seed):
+    rng, k = np.random.default_rng(seed), seed % 12 + 1
+    buffer = sac.ReplayBuffer(31, sac.make_env(sac.Args(env_id="stub_envs:stub/Box-v0")), CPU)
+    steps = [(episode, t) for episode in range(40) for t in range(rng.integers(1, 15))]
+    for step in steps:
+        buffer.add(np.array(step), np.zeros(2), 0, np.zeros(2), False, step[0])
+    size = rng.integers(1, 32)
+    obs, _, episodes = buffer.latest(size)
+    assert obs.tolist() == [list(step) for step in steps[-size:]]
+
+    neighbors = plain_neighbors([episode for episode, _ in steps[-size:]], k)
+    assert sac.neighbor_indices(episodes, k).tolist() == neighbors
+    exact = [torch.tensor(x, requires_grad=True) for x in (rng.normal(size=(size, 5)), rng.random(k))]
+    expected = plain_loss(exact[0], neighbors, exact[1])
+    expected = [expected, *torch.autograd.grad(expected, exact)]
+    for dtype in torch.float64, torch.float32:
+        features, weights = (x.detach().to(dtype).requires_grad_() for x in exact)
+        loss = sac.lcr_loss(features, sac.neighbor_indices(episodes, k), weights)
+        actual = [loss, *torch.autograd.grad(loss, [features, weights])]
+        torch.testing.assert_close(actual, [x.to(dtype) for x in expected])
+
+
+def test_a_call_equals_algorithm_1_and_keeps_w_non_negative(monkeypatch):
+    torch.manual_seed(0)
+    states, encoder = torch.randn(30, 3), torch.nn.Sequential(torch.nn.Linear(3, 6), torch.nn.Tanh())
+    neighbors, reference = sac.neighbor_indices(torch.arange(30) // 12, 6), copy.deepcopy(encoder)
+    weights = torch.tensor(np.random.default_rng(0).random(6, np.float32), requires_grad=True)
+    optimizer, before = torch.optim.Adam([weights, *reference.parameters()], 0.05), reference(states)
+    loss_before = plain_loss(before, neighbors, weights).item()
+    for _ in range(10):
+        optimizer.zero_grad()
+        plain_loss(reference(states), neighbors, weights).backward()
+        optimizer.step()
+        weights.data = weights.data.relu()
+
+    calls = spy(monkeypatch, sac, "lcr_loss")
+    metrics = sac.lcr_update(
+        lambda: encoder(states), encoder.parameters(), neighbors, 10, 0.05, np.random.default_rng(0)
+    )
+    torch.testing.assert_close(encoder.state_dict(), reference.state_dict())
+    assert calls[-1][2].min() == 0  # the clip was reached, and held
+    assert metrics == pytest.approx(
+        {
+            "lcr/loss_before": loss_before,
+            "lcr/loss_after": plain_loss(reference(states), neighbors, weights).item(),
+            "lcr/weight_sum": weights.sum().item(),
+            "lcr/feature_norm_ratio": (reference(states).norm() / before.norm()).item(),
+            "lcr/active_units": 1,
+            "lcr/learning_rate": 0.05,
+        },
+        rel=1e-4,
+    )
+
+
+@every_lcr_script
+def test_calls_come_on_schedule_and_change_the_encoders_alone(name, tmp_path, monkeypatch):
+    script, _ = configure(name)
+    apply_lcr, changes = script.apply_lcr, []
+
+    def watched(agent, *args):
+        before = copy.deepcopy(agent.state_dict())
+        metrics = apply_lcr(agent, *args)
+        changes.append({key for key, value in agent.state_dict().items() if not torch.equal(value, before[key])})
+        assert changes[-1] == {key for key in before if ".encoder." in key and not key.startswith("target")}
+        return metrics
+
+    monkeypatch.setattr(script, "apply_lcr", watched)
+    table = train(name, tmp_path / "lcr", "--learning-starts 40 --lcr-learning-rate 0.001")
+    steps = range(80, table[-1][0] + 1, 40)
+    assert len(changes) == len(steps) >= 2
+    assert series(table, "lcr/learning_rate") == {step: 0.001 * 0.5**call for call, step in enumerate(steps)}
+    assert series(table, "lcr/loss_after")[80] < series(table, "lcr/loss_before")[80]
+
+    baseline = train(name, tmp_path / "baseline", "--learning-starts 40 --no-lcr")
+    table = [row for row in table if not row[1].startswith("lcr/")]
+    assert [row for row in table if row[0] <= 80] == [row for row in baseline if row[0] <= 80]
+    assert table != baseline
+
+
+@over(["sac_lcr_mujoco", "dqn_lcr_minigrid"])
+def test_lcr_draws_nothing_from_the_training_generators(name, tmp_path):
+    idle = train(name, tmp_path / "idle", "--lcr-learning-rate 0")
+    assert [row for row in idle if not row[1].startswith("lcr/")] == train(name, tmp_path / "baseline", "--no-lcr")
