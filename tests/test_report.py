@@ -1,0 +1,120 @@
+"""The report's statistics against hand-worked values, and what it does with odd runs."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from benchmark import plots, stats
+from benchmark.arms import group, sweeps
+from benchmark.curves import TRAIN, read_runs
+from benchmark.report import report
+
+
+def write_run(root, seed, returns, lengths=None, script="sac", **settings):
+    """A complete run whose episodes have these returns, and last 10 steps or `lengths`."""
+    steps = np.cumsum(lengths or [10] * len(returns))
+    budget = {"total_episodes": len(returns)} if lengths else {"total_timesteps": int(steps[-1])}
+    args = {"env_id": "Task-v0", "exp_name": "lcr", "lcr": True, "lcr_neighbors": 10, "alpha": 0.05, **budget}
+    folder = root / f"run{len(list(root.glob('run*')))}"
+    folder.mkdir(parents=True)
+    args |= settings | {"seed": seed, "run_dir": str(folder), "threads": seed}
+    (folder / "config.json").write_text(json.dumps({"format_version": 1, "script": script, "args": args}))
+    lines = [f"{step},{TRAIN},{value}\n" for step, value in zip(steps, returns, strict=True)]
+    (folder / "metrics.csv").write_text("".join(["step,tag,value\n", *lines]))
+    (folder / "model.pt").touch()
+    return folder
+
+
+BASELINE = {"exp_name": "base", "lcr": False}
+
+
+def test_the_table_equals_hand_worked_values_and_is_redrawn_from_the_export(tmp_path):
+    for seed, (ours, theirs) in enumerate(zip([1, 2, 4, 13], [0, 1, 2, 1], strict=True)):
+        write_run(tmp_path / "runs", seed, [0] * 18 + [ours - 1, ours + 1])
+        write_run(tmp_path / "runs", seed, [theirs] * 20, **BASELINE)
+    report([tmp_path / "runs"], tmp_path / "a", export=tmp_path / "curves")
+    base, lcr = pd.read_csv(tmp_path / "a" / "table.csv").to_dict("records")
+    assert (base["final"], base["area"], lcr["seeds"], lcr["baseline"]) == (1, 1, 4, "base")
+    # The variances are 30 and 2/3, so the standard error of the difference is √(30/4 + 1/6) = 2.7689.
+    # Welch's degrees of freedom are 3.133, where Student's t at 97.5% is 3.107.
+    expected = {"final": 5, "final_se": (30 / 4) ** 0.5, "area": 0.5, "iqm": 3, "difference": 4}
+    expected |= {"difference_low": 4 - 3.107 * 2.7689, "difference_high": 4 + 3.107 * 2.7689}
+    # Three or four of four draws are the lowest seed with chance 13/256 > 2.5%, and the same holds for the highest.
+    expected |= {"iqm_low": 1, "iqm_high": 13}
+    assert {key: lcr[key] for key in expected} == pytest.approx(expected, abs=0.005)
+
+    shutil.rmtree(tmp_path / "runs")
+    report([tmp_path / "curves"], tmp_path / "b")
+    for name in "table.csv", "table.md", "training.png":
+        assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
+    assert str(tmp_path) not in next((tmp_path / "curves").iterdir()).read_text()
+
+
+def test_curves_average_episodes_and_stop_where_the_shortest_seed_does(tmp_path):
+    write_run(tmp_path, 1, [0, 2, 4], lengths=[10, 10, 10])
+    write_run(tmp_path, 2, [2, 6, 8], lengths=[20, 20, 20])
+    runs, _ = read_runs([tmp_path])
+    np.testing.assert_allclose(stats.mean_curve(runs, TRAIN, "episode"), [[1, 2, 3], [1, 4, 6], [1, 2, 2]])
+    np.testing.assert_allclose(stats.mean_curve(runs, TRAIN, "step"), [[20, 30], [2, 4], [0, 0]])
+
+    (long,), _ = read_runs([write_run(tmp_path, 3, range(1000))])
+    assert long.curves[TRAIN]["value"] == list(range(2, 1000, 5))
+    assert (stats.final(long, TRAIN, 0.1), stats.area(long, TRAIN)) == (949.5, 499.5)
+
+
+def test_odd_runs_are_named_and_never_averaged(tmp_path):
+    root = tmp_path / "runs"
+    folders = [write_run(root, seed, [1 if seed < 2 else 999] * 20) for seed in range(8)]
+    (folders[2] / "model.pt").unlink()
+    (folders[3] / "config.json").write_text("{")
+    for folder, (old, new) in zip(
+        folders[4:], [(f"200,{TRAIN},999\n", ""), ("999", "nan"), ("999", "inf"), ("20,", "10,")], strict=True
+    ):
+        (folder / "metrics.csv").write_text((folder / "metrics.csv").read_text().replace(old, new, 1))
+    twin = write_run(root, 1, [999] * 20)
+    write_run(root, 0, [0] * 20, **BASELINE)
+    write_run(root, 0, [999] * 30)
+    report([root], tmp_path / "out")
+    table = pd.read_csv(tmp_path / "out" / "table.csv").set_index("arm")
+    assert table.final.to_dict() == {"base": 0, "lcr": 1, "lcr total_timesteps=300": 999}
+    assert table.difference.notna().tolist() == [False, True, False]
+    notes = (tmp_path / "out" / "table.md").read_text().split("## Notes")[1].replace("\\", "")
+    assert f"unfinished: {folders[2]}" in notes
+    assert all(f"damaged: {folder}" in notes for folder in folders[3:])
+    assert f"same settings and seed as {folders[1]}: {twin}" in notes
+    assert "Unequal seeds" in notes
+
+
+def test_arms_baselines_and_sweeps(tmp_path):
+    for settings in [BASELINE, BASELINE | {"alpha": 1}, {}, {"alpha": 1}, {"lcr_neighbors": 2}, {"lcr_neighbors": 20}]:
+        write_run(tmp_path, 1, [0] * 20, **settings)
+    write_run(tmp_path, 1, [0] * 20, script="mine")
+    runs, _ = read_runs([tmp_path])
+    (arms,) = group(runs).values()
+    assert {arm.label: arm.baseline and arm.baseline.label for arm in arms} == {
+        **{"base": None, "base alpha=1": None, "lcr alpha=1": "base alpha=1"},
+        **dict.fromkeys(["lcr", "lcr script=mine", "lcr lcr_neighbors=2", "lcr lcr_neighbors=20"], "base"),
+    }
+    assert [(key, [arm.settings[key] for arm in found]) for key, found in sweeps(arms)] == [
+        ("lcr_neighbors", [2, 10, 20])
+    ]
+    assert len(plots.headline(arms)) == 5
+    report([tmp_path], tmp_path / "out", baseline="lcr")
+    assert set(pd.read_csv(tmp_path / "out" / "table.csv").baseline.dropna()) == {"lcr"}
+    assert (tmp_path / "out" / "sensitivity-Task-v0.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_names_stay_text(tmp_path):
+    write_run(tmp_path, 1, [0] * 20, exp_name=r"=1|$\nope$ *x*", env_id="../up")
+    report([tmp_path], tmp_path / "out")
+    assert r"| =1\|\$\\nope\$ \*x\* |" in (tmp_path / "out" / "table.md").read_text()
+    assert pd.read_csv(tmp_path / "out" / "table.csv").arm[0] == r"'=1|$\nope$ *x*"
+
+
+def test_an_empty_folder_is_refused(tmp_path):
+    with pytest.raises(SystemExit, match="no complete run"):
+        report([tmp_path], tmp_path / "out")
+    assert not (tmp_path / "out").exists()
