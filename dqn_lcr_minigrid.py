@@ -28,7 +28,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from itertools import chain, product
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, cast
 
 import gymnasium as gym
 import numpy as np
@@ -42,7 +42,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 try:
-    from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX, STATE_TO_IDX
+    from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX
     from minigrid.core.grid import Grid
     from minigrid.core.mission import MissionSpace
     from minigrid.core.world_object import Goal
@@ -72,7 +72,7 @@ class Args:
 
     observation: Literal["planes", "codes", "egocentric"] = "planes"  # one-hot grid, raw grid, or raw 7×7 view
     channels: tuple[int, int, int] = (16, 32, 64)  # of the three convolutions, whose flattened output is φ
-    hidden_sizes: tuple[int, ...] = (64, 64)  # dense layers after φ
+    hidden_sizes: tuple[int, ...] = (64, 64)  # dense tanh layers after φ
     learning_starts: int = 1_000  # steps before the first update
     buffer_size: int = 10_000  # transitions kept for replay
     batch_size: int = 32  # transitions per update
@@ -135,7 +135,7 @@ class RandomGoal(MiniGridEnv):
 
     OBJECTS = "wall", "goal"  # all that the grid can hold; each gets a plane in the observation
 
-    def __init__(self, size: int, **options: Any) -> None:
+    def __init__(self, size: int = 6, **options: Any) -> None:
         super().__init__(MissionSpace(lambda: "reach the goal"), grid_size=size, max_steps=4 * size**2, **options)
         self.action_space = gym.spaces.Discrete(3)  # left, right, forward
 
@@ -176,8 +176,7 @@ class GridObservation(gym.ObservationWrapper):
 
     def __init__(self, env: gym.Env, kind: str) -> None:
         super().__init__(env)
-        self.kind = kind
-        self.world: Any = env.unwrapped
+        self.kind, self.world = kind, cast(Any, env.unwrapped)
         # A plane marks the cells where one code has one value. Empty cells get none: dense planes stall learning.
         planes = [(0, OBJECT_TO_IDX[name]) for name in getattr(self.world, "OBJECTS", ())]
         if not planes:  # the library's tasks: every object, every colour but red, closed and locked
@@ -274,7 +273,7 @@ class Network(nn.Module):
         ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.head, inputs = nn.Sequential(), third * math.ceil(shape[0] / 4) * math.ceil(shape[1] / 4)
         for size in args.hidden_sizes:
-            self.head.extend([nn.Linear(inputs, size), nn.ReLU()])
+            self.head.extend([nn.Linear(inputs, size), nn.Tanh()])
             inputs = size
         self.head.append(nn.Linear(inputs, actions))
 
@@ -520,9 +519,8 @@ class Run(contextlib.ExitStack):
         """Record the settings of a new run, or refuse to continue an old one with other settings."""
         path, settings = self.dir / "config.json", json.loads(json.dumps(dataclasses.asdict(self.args), default=str))
         if not path.exists():
-            require(
-                not self.csv.tell() and not any(self.dir.glob("*.pt")), f"{self.dir} has results but no config.json"
-            )
+            has_results = self.csv.tell() or any(self.dir.glob("*.pt"))
+            require(not has_results, f"{self.dir} has results but no config.json")
             libraries = ("torch", "numpy", "gymnasium", "mujoco", "robosuite", "minigrid", "ale_py")
             versions = {name: sys.modules[name].__version__ for name in libraries if name in sys.modules}
             config = {"format_version": self.FORMAT_VERSION, "script": Path(__file__).stem, "args": settings}

@@ -372,9 +372,8 @@ class Agent(nn.Module):
         self.to(device)
 
     def noise(self, rng: Generator, *shape: int) -> Tensor:
-        return torch.from_numpy(rng.standard_normal((*shape, sum(self.network.noise_sizes)), np.float32)).to(
-            self.device
-        )
+        draws = rng.standard_normal((*shape, sum(self.network.noise_sizes)), np.float32)
+        return torch.from_numpy(draws).to(self.device)
 
     @torch.no_grad()
     def best_action(self, obs: Tensor, noise: Tensor) -> Tensor:
@@ -576,9 +575,8 @@ class Run(contextlib.ExitStack):
         """Record the settings of a new run, or refuse to continue an old one with other settings."""
         path, settings = self.dir / "config.json", json.loads(json.dumps(dataclasses.asdict(self.args), default=str))
         if not path.exists():
-            require(
-                not self.csv.tell() and not any(self.dir.glob("*.pt")), f"{self.dir} has results but no config.json"
-            )
+            has_results = self.csv.tell() or any(self.dir.glob("*.pt"))
+            require(not has_results, f"{self.dir} has results but no config.json")
             libraries = ("torch", "numpy", "gymnasium", "mujoco", "robosuite", "minigrid", "ale_py")
             versions = {name: sys.modules[name].__version__ for name in libraries if name in sys.modules}
             config = {"format_version": self.FORMAT_VERSION, "script": Path(__file__).stem, "args": settings}

@@ -281,10 +281,8 @@ class Agent(nn.Module):
     def __init__(self, args: Args, env: gym.Env, device: torch.device) -> None:
         super().__init__()
         self.args, self.device = args, device
-        self.obs_size, self.action_size = (
-            gym.spaces.flatdim(env.observation_space),
-            gym.spaces.flatdim(env.action_space),
-        )
+        self.obs_size = gym.spaces.flatdim(env.observation_space)
+        self.action_size = gym.spaces.flatdim(env.action_space)
         self.actor = Network(self.obs_size, 2 * self.action_size, args)
         self.critics = nn.ModuleList(Network(self.obs_size + self.action_size, 1, args) for _ in range(2))
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
@@ -306,9 +304,8 @@ class Agent(nn.Module):
 
     def update(self, batch: Tensor, noise: Tensor) -> dict[str, Tensor]:
         """One step for the critics, the actor, α and the targets. `noise` is (2, batch, action)."""
-        obs, action, reward, next_obs, terminated = batch.split(
-            [self.obs_size, self.action_size, 1, self.obs_size, 1], 1
-        )
+        widths = [self.obs_size, self.action_size, 1, self.obs_size, 1]
+        obs, action, reward, next_obs, terminated = batch.split(widths, dim=1)
         alpha = self.log_alpha.detach().exp()
 
         def min_q(critics: nn.ModuleList, obs: Tensor, action: Tensor) -> Tensor:
@@ -515,9 +512,8 @@ class Run(contextlib.ExitStack):
         """Record the settings of a new run, or refuse to continue an old one with other settings."""
         path, settings = self.dir / "config.json", json.loads(json.dumps(dataclasses.asdict(self.args), default=str))
         if not path.exists():
-            require(
-                not self.csv.tell() and not any(self.dir.glob("*.pt")), f"{self.dir} has results but no config.json"
-            )
+            has_results = self.csv.tell() or any(self.dir.glob("*.pt"))
+            require(not has_results, f"{self.dir} has results but no config.json")
             libraries = ("torch", "numpy", "gymnasium", "mujoco", "robosuite", "minigrid", "ale_py")
             versions = {name: sys.modules[name].__version__ for name in libraries if name in sys.modules}
             config = {"format_version": self.FORMAT_VERSION, "script": Path(__file__).stem, "args": settings}

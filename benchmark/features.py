@@ -90,19 +90,12 @@ def analyse(env_id: str, arms: list[Arm], episodes: int, max_steps: int, out: Pa
             rows.append(row | {"probe_error": errors[-1][-1], "blind_error": blind[-1]})
             if run is arm.runs[0]:
                 tsne = TSNE(perplexity=min(30, len(shown) - 1), init="random", random_state=0)
-                axes.scatter(
-                    *tsne.fit_transform(shown).T, c=walk.episodes[: len(shown)], cmap="tab20", s=5, linewidths=0
-                )
+                x, y = tsne.fit_transform(shown).T
+                axes.scatter(x, y, c=walk.episodes[: len(shown)], cmap="tab20", s=5, linewidths=0)
                 axes.set(title=f"{arm.label}, seed {run.seed}", xticks=[], yticks=[], frame_on=False)
                 axes.set_xlabel(f"mean ‖φ‖ {norm:.3g}, effective rank {rank:.1f}")
-        plots.band(
-            probe_axes,
-            sizes,
-            np.mean(errors, axis=0),
-            stats.standard_error(np.array(errors)),
-            plots.colors(arms)[arm],
-            f"{arm.label} (n={len(errors)})",
-        )
+        mean, error = np.mean(errors, axis=0), stats.standard_error(np.array(errors))
+        plots.band(probe_axes, sizes, mean, error, plots.colors(arms)[arm], f"{arm.label} (n={len(errors)})")
     probe_axes.plot(sizes, blind, color="grey", linestyle="--", linewidth=1, label="no features")
     probe_axes.set(title=env_id, xlabel="Episodes fitted on", ylabel="Next-reward MSE, held-out episodes")
     plots.legend(probe_axes)

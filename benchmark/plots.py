@@ -96,14 +96,8 @@ def sensitivity(env_id: str, arms: list[Arm], axis: str | None, fraction: float,
     figure, grid = panels(2 * len(found), len(found))
     for top, bottom, (key, members) in zip(grid[: len(found)], grid[len(found) :], found, strict=True):
         values, scores = [f"{arm.settings[key]:g}" for arm in members], [finals(a, TRAIN, fraction) for a in members]
-        top.errorbar(
-            values,
-            [np.mean(s) for s in scores],
-            [stats.standard_error(s) for s in scores],
-            fmt="o-",
-            color=BLUE,
-            capsize=3,
-        )
+        means, errors = [np.mean(s) for s in scores], [stats.standard_error(s) for s in scores]
+        top.errorbar(values, means, errors, fmt="o-", color=BLUE, capsize=3)
         top.set(xlabel=key, ylabel="Final training return")
         shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(members)))
         for arm, shade, value in zip(members, shades, values, strict=True):

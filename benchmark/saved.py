@@ -1,7 +1,6 @@
 """Rebuild a trained agent from its run folder."""
 
 import importlib
-import pickle
 import sys
 from pathlib import Path
 from typing import Any
@@ -27,16 +26,7 @@ class SavedAgent:
             for name, param in self.agent.named_parameters():
                 if param.requires_grad:
                     param.detach().copy_(weights[name])
-        except (
-            OSError,
-            ValueError,
-            KeyError,
-            TypeError,
-            ImportError,
-            RuntimeError,
-            EOFError,
-            pickle.PickleError,
-        ) as error:
+        except Exception as error:  # a damaged file, or the script's own refusal
             sys.exit(f"error: cannot load a trained agent from {folder}: {error!r}")
 
     @torch.no_grad()
