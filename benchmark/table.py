@@ -52,12 +52,12 @@ def plain_text(text: str) -> str:
 
 
 def cell(value: float, *spread: float) -> str:
-    def number(x: float) -> str:
-        return f"{x:.0f}" if abs(x) >= 100 else f"{x:.1f}" if abs(x) >= 10 else f"{x:.3f}"
-
-    if np.isnan([value, *spread]).any():
-        return "" if np.isnan(value) else number(value)
-    return ("{} ± {}" if len(spread) == 1 else "{} [{}, {}]").format(*map(number, (value, *spread)))
+    if np.isnan(value):
+        return ""
+    numbers = [value] if np.isnan(spread).any() else [value, *spread]
+    size = max(map(abs, numbers))
+    digits = 0 if size >= 1000 else 1 if size >= 10 else 3
+    return ["{}", "{} ± {}", "{} [{}, {}]"][len(numbers) - 1].format(*(f"{x:.{digits}f}" for x in numbers))
 
 
 def markdown(table: pd.DataFrame, notes: list[str], fraction: float) -> str:
