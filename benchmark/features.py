@@ -97,7 +97,7 @@ def analyse(env_id: str, arms: list[Arm], episodes: int, max_steps: int, out: Pa
         mean, error = np.mean(errors, axis=0), stats.standard_error(np.array(errors))
         plots.band(probe_axes, sizes, mean, error, plots.colors(arms)[arm], f"{arm.label} (n={len(errors)})")
     probe_axes.plot(sizes, blind, color="grey", linestyle="--", linewidth=1, label="no features")
-    probe_axes.set(title=env_id, xlabel="Episodes fitted on", ylabel="Next-reward MSE, held-out episodes")
+    probe_axes.set(title=env_id, xlabel="Episodes fitted on", ylabel="Next-reward MSE, held-out episodes", yscale="log")
     plots.legend(probe_axes)
     tsne_figure.suptitle(f"{env_id}: t-SNE of φ, a colour per trajectory")
     plots.save(tsne_figure, out, f"tsne-{env_id}")
