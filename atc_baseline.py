@@ -384,9 +384,9 @@ class Agent(nn.Module):
 
 
 def clip_norm(grads: tuple[Tensor, ...], limit: float) -> list[Tensor]:
-    norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
-    scale = (limit / (norm + 1e-6)).clamp(max=1)
-    return [grad * scale for grad in grads]
+    flat = torch.cat([grad.flatten() for grad in grads])
+    flat = flat * (limit / (flat.square().sum().sqrt() + 1e-6)).clamp(max=1)
+    return [part.view_as(grad) for part, grad in zip(flat.split([g.numel() for g in grads]), grads, strict=True)]
 
 
 def successors(buffer: ReplayBuffer, slots: np.ndarray, shift: int) -> tuple[Tensor, Tensor]:

@@ -285,7 +285,7 @@ class Linear(nn.Linear):
 
 
 class NoisyLinear(nn.Module):
-    """A layer with factorised noise (Fortunato et al., arXiv:1706.10295), applied without building noisy weights."""
+    """A layer with factorised noise (Fortunato et al., arXiv:1706.10295)."""
 
     def __init__(self, inputs: int, outputs: int, args: Args) -> None:
         super().__init__()
@@ -296,7 +296,11 @@ class NoisyLinear(nn.Module):
 
     def forward(self, x: Tensor, noise: Tensor) -> Tensor:
         noise_in, noise_out = noise.split(self.sizes)
-        return self.mu(x) + self.sigma(x * noise_in) * noise_out
+        if len(x) == 1:  # for one row, a second product costs less than building the noisy weight
+            return self.mu(x) + self.sigma(x * noise_in) * noise_out
+        weight = self.mu.weight + self.sigma.weight * noise_out.outer(noise_in)
+        bias = self.mu.bias + self.sigma.bias * noise_out
+        return torch.func.functional_call(self.mu, {"weight": weight, "bias": bias}, x)
 
 
 class Network(nn.Module):
@@ -320,7 +324,7 @@ class Network(nn.Module):
 
     def forward(self, obs: Tensor, noise: Tensor) -> Tensor:
         """Log-probabilities of the atoms, as (batch, action, atom)."""
-        phi, noises = self.features(obs), (noise.sign() * noise.abs().sqrt()).split(self.noise_sizes)
+        phi, noises = self.features(obs), noise.split(self.noise_sizes)
         value = self.value(self.value_hidden(phi, noises[0]).relu(), noises[1])[:, None]
         advantage = self.advantage(self.advantage_hidden(phi, noises[2]).relu(), noises[3])
         advantage = advantage.view(len(obs), -1, value.shape[2])
@@ -354,9 +358,9 @@ class Adam(nn.Module):
 
 
 def clip_norm(grads: tuple[Tensor, ...], limit: float) -> list[Tensor]:
-    norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
-    scale = (limit / (norm + 1e-6)).clamp(max=1)
-    return [grad * scale for grad in grads]
+    flat = torch.cat([grad.flatten() for grad in grads])
+    flat = flat * (limit / (flat.square().sum().sqrt() + 1e-6)).clamp(max=1)
+    return [part.view_as(grad) for part, grad in zip(flat.split([g.numel() for g in grads]), grads, strict=True)]
 
 
 class Agent(nn.Module):
@@ -372,8 +376,9 @@ class Agent(nn.Module):
         self.to(device)
 
     def noise(self, rng: Generator, *shape: int) -> Tensor:
+        """sign(ε) √|ε| of a normal ε for each input and output of the noisy layers."""
         draws = rng.standard_normal((*shape, sum(self.network.noise_sizes)), np.float32)
-        return torch.from_numpy(draws).to(self.device)
+        return torch.from_numpy(np.sign(draws) * np.sqrt(np.abs(draws))).to(self.device)
 
     @torch.no_grad()
     def best_action(self, obs: Tensor, noise: Tensor) -> Tensor:

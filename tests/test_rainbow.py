@@ -111,13 +111,23 @@ def test_projection_equals_a_loop_and_keeps_all_mass():
     np.testing.assert_allclose(projected.sum(dim=1), 1, atol=1e-5)
 
 
-def test_noisy_layer_equals_its_noisy_weight_matrix():
+@pytest.mark.parametrize("rows", [1, 5])
+def test_noisy_layer_equals_its_noisy_weight_matrix(rows):
     layer = rainbow.NoisyLinear(9, 4, rainbow.Args())
     assert layer.sigma.weight.unique().item() == pytest.approx(0.5 / 3)
     torch.nn.init.normal_(layer.sigma.weight)
-    x, noise = torch.randn(5, 9), torch.randn(13)
+    x, noise = torch.randn(rows, 9), torch.randn(13)
     weight = layer.mu.weight + layer.sigma.weight * torch.outer(noise[9:], noise[:9])
-    torch.testing.assert_close(layer(x, noise), x @ weight.T + layer.mu.bias + layer.sigma.bias * noise[9:])
+    outputs = layer(x, noise), x @ weight.T + layer.mu.bias + layer.sigma.bias * noise[9:]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), [*layer.parameters()]) for y in outputs))
+
+
+def test_noise_is_the_signed_root_of_a_normal():
+    args = rainbow.Args(hidden_size=16)
+    noise = rainbow.Agent(args, rainbow.make_env(args), CPU).noise(np.random.default_rng(0), 20)
+    normal = noise * noise.abs()
+    assert [normal.mean(), normal.std(), normal.pow(4).mean()] == pytest.approx([0, 1, 3], abs=0.1)
 
 
 def test_the_online_network_picks_the_action_that_the_target_values():
