@@ -358,6 +358,7 @@ class Adam(nn.Module):
 
 
 def clip_norm(grads: tuple[Tensor, ...], limit: float) -> list[Tensor]:
+    """Scale `grads` down to a joint norm of at most `limit`."""
     flat = torch.cat([grad.flatten() for grad in grads])
     flat = flat * (limit / (flat.square().sum().sqrt() + 1e-6)).clamp(max=1)
     return [part.view_as(grad) for part, grad in zip(flat.split([g.numel() for g in grads]), grads, strict=True)]
