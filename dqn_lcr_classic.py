@@ -320,7 +320,14 @@ def apply_lcr(agent: Agent, buffer: ReplayBuffer, args: Args, step: int) -> dict
     obs, _, episodes = buffer.latest(args.lcr_batch_size)
     neighbors, rng = neighbor_indices(episodes, args.lcr_neighbors), generator(args.seed, "lcr", step)
     params, steps = agent.network.encoder.parameters(), args.lcr_gradient_steps
-    return lcr_update(lambda: agent.network.features(obs), params, neighbors, steps, lcr_rate(args, step), rng)
+
+    @torch.no_grad()
+    def mean_q() -> float:
+        return agent.network(obs).amax(dim=1).mean().item()
+
+    q_before = mean_q()
+    metrics = lcr_update(lambda: agent.network.features(obs), params, neighbors, steps, lcr_rate(args, step), rng)
+    return metrics | {"lcr/q_before": q_before, "lcr/q_after": mean_q()}
 
 
 def evaluate(agent: Agent, env: gym.Env, args: Args, step: int) -> dict[str, float]:
@@ -567,7 +574,8 @@ def train(args: Args) -> Path:
                     agent.copy_target()
                 if run.evaluation_due:
                     run.log(evaluate(agent, eval_env, args, run.step))
-                if args.lcr and run.step > args.learning_starts and run.step % args.lcr_batch_size == 0:
+                lcr_due = run.step > args.learning_starts and run.step % args.lcr_batch_size == 0
+                if args.lcr and lcr_due and not run.finished:  # so that model.pt is the agent last evaluated
                     run.log(apply_lcr(agent, buffer, args, run.step))
                 run.end_step(done)
             run.complete()

@@ -410,7 +410,13 @@ def apply_lcr(agent: Agent, buffer: ReplayBuffer, args: Args, step: int) -> dict
     def encode() -> Tensor:
         return F.embedding(which, agent.network.features(distinct))  # features[which], with a deterministic backward
 
-    return lcr_update(encode, params, neighbors, steps, lcr_rate(args, step), rng)
+    @torch.no_grad()
+    def mean_q() -> float:
+        return agent.network.head(encode()).amax(dim=1).mean().item()
+
+    q_before = mean_q()
+    metrics = lcr_update(encode, params, neighbors, steps, lcr_rate(args, step), rng)
+    return metrics | {"lcr/q_before": q_before, "lcr/q_after": mean_q()}
 
 
 def evaluate(agent: Agent, env: gym.Env, args: Args, step: int) -> dict[str, float]:
@@ -657,7 +663,8 @@ def train(args: Args) -> Path:
                     agent.copy_target()
                 if run.evaluation_due:
                     run.log(evaluate(agent, eval_env, args, run.step))
-                if args.lcr and run.step > args.learning_starts and run.step % args.lcr_batch_size == 0:
+                lcr_due = run.step > args.learning_starts and run.step % args.lcr_batch_size == 0
+                if args.lcr and lcr_due and not run.finished:  # so that model.pt is the agent last evaluated
                     run.log(apply_lcr(agent, buffer, args, run.step))
                 run.end_step(done)
             run.complete()

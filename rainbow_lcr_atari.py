@@ -382,21 +382,22 @@ class Agent(nn.Module):
         return torch.from_numpy(np.sign(draws) * np.sqrt(np.abs(draws))).to(self.device)
 
     @torch.no_grad()
-    def best_action(self, obs: Tensor, noise: Tensor) -> Tensor:
-        return (self.network(obs, noise).exp() * self.atoms).sum(dim=2).argmax(dim=1)
+    def q_values(self, obs: Tensor, noise: Tensor) -> Tensor:
+        return (self.network(obs, noise).exp() * self.atoms).sum(dim=2)
 
     def act(self, obs: np.ndarray, rng: Generator, exploration: float) -> int:
         """With `exploration` 1, greedy under fresh noise; with 0, almost always greedy under the mean weights."""
         if not exploration and rng.random() < self.args.eval_epsilon:
             return int(rng.integers(self.actions))
-        return int(self.best_action(pixels(obs[None], self.device), exploration * self.noise(rng)))
+        return int(self.q_values(pixels(obs[None], self.device), exploration * self.noise(rng)).argmax())
 
     def update(self, batch: list[Tensor], noise: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """One step of distributional double Q-learning, with three draws of `noise`. Also returns each row's loss."""
         obs, action, n_step_return, next_obs, discount, weight = batch
         rows = torch.arange(len(obs), device=obs.device)
         with torch.no_grad():
-            next_probabilities = self.target(next_obs, noise[0])[rows, self.best_action(next_obs, noise[1])].exp()
+            next_action = self.q_values(next_obs, noise[1]).argmax(dim=1)
+            next_probabilities = self.target(next_obs, noise[0])[rows, next_action].exp()
             target = project(next_probabilities, n_step_return[:, None] + discount[:, None] * self.atoms, self.atoms)
         log_probabilities = self.network(obs, noise[2])[rows, action]
         losses = -(target * log_probabilities).sum(dim=1)
@@ -472,7 +473,13 @@ def apply_lcr(agent: Agent, buffer: ReplayBuffer, args: Args, step: int) -> dict
     obs, episodes = buffer.latest(args.lcr_batch_size)
     neighbors, rng = neighbor_indices(episodes, args.lcr_neighbors), generator(args.seed, "lcr", step)
     params, steps = agent.network.encoder.parameters(), args.lcr_gradient_steps
-    return lcr_update(lambda: agent.network.features(obs), params, neighbors, steps, lcr_rate(args, step), rng)
+
+    def mean_q() -> float:
+        return agent.q_values(obs, obs.new_zeros(sum(agent.network.noise_sizes))).amax(dim=1).mean().item()
+
+    q_before = mean_q()
+    metrics = lcr_update(lambda: agent.network.features(obs), params, neighbors, steps, lcr_rate(args, step), rng)
+    return metrics | {"lcr/q_before": q_before, "lcr/q_after": mean_q()}
 
 
 def evaluate(agent: Agent, env: gym.Env, args: Args, step: int) -> dict[str, float]:
@@ -724,7 +731,8 @@ def train(args: Args) -> Path:
                     agent.copy_target()
                 if run.evaluation_due:
                     run.log(evaluate(agent, eval_env, args, run.step))
-                if args.lcr and run.step > args.learning_starts and run.step % args.lcr_batch_size == 0:
+                lcr_due = run.step > args.learning_starts and run.step % args.lcr_batch_size == 0
+                if args.lcr and lcr_due and not run.finished:  # so that model.pt is the agent last evaluated
                     run.log(apply_lcr(agent, buffer, args, run.step))
                 run.end_step(done)
             run.complete()

@@ -402,8 +402,14 @@ def apply_lcr(agent: Agent, buffer: ReplayBuffer, args: Args, step: int) -> dict
         params, steps = network.encoder.parameters(), args.lcr_gradient_steps
         return lcr_update(lambda: network.features(inputs), params, neighbors, steps, lcr_rate(args, step), rng)
 
+    @torch.no_grad()
+    def mean_q() -> float:
+        return torch.cat([critic(pairs) for critic in agent.critics]).mean().item()
+
+    q_before = mean_q()
     results = [constrain(agent.actor, obs), *(constrain(critic, pairs) for critic in agent.critics)]
-    return {tag: sum(result[tag] for result in results) / len(results) for tag in results[0]}
+    metrics = {tag: sum(result[tag] for result in results) / len(results) for tag in results[0]}
+    return metrics | {"lcr/q_before": q_before, "lcr/q_after": mean_q()}
 
 
 def evaluate(agent: Agent, env: gym.Env, args: Args, step: int) -> dict[str, float]:
@@ -650,7 +656,8 @@ def train(args: Args) -> Path:
                     run.record(update(batch, agent.noise(rng, 2, args.batch_size)))
                 if run.evaluation_due:
                     run.log(evaluate(agent, eval_env, args, run.step))
-                if args.lcr and run.step > args.learning_starts and run.step % args.lcr_batch_size == 0:
+                lcr_due = run.step > args.learning_starts and run.step % args.lcr_batch_size == 0
+                if args.lcr and lcr_due and not run.finished:  # so that model.pt is the agent last evaluated
                     run.log(apply_lcr(agent, buffer, args, run.step))
                 run.end_step(done)
             run.complete()

@@ -15,7 +15,10 @@ from benchmark.saved import SavedAgent
 
 @every_script
 def test_a_saved_agent_repeats_its_last_evaluation(name, tmp_path):
-    table = train(name, tmp_path, "--total-episodes 3" if "dqn" in name else "--total-timesteps 30")
+    flags = "--total-episodes 3" if "dqn" in name else "--total-timesteps 30"
+    if "lcr" in name:  # a call falls due on the last step
+        flags += " --lcr-batch-size 1 --lcr-learning-rate 0.01"
+    table = train(name, tmp_path, flags)
     saved, step = SavedAgent(tmp_path), table[-1][0]
     again = saved.script.evaluate(saved.agent, saved.env, saved.args, step)
     assert again["eval/mean_return"] == series(table, "eval/mean_return")[step]

@@ -102,7 +102,7 @@ def test_calls_come_on_schedule_and_change_the_encoders_alone(name, tmp_path, mo
 
     monkeypatch.setattr(script, "apply_lcr", watched)
     table = train(name, tmp_path / "lcr", "--learning-starts 40 --lcr-learning-rate 0.001")
-    steps = range(80, table[-1][0] + 1, 40)
+    steps = range(80, table[-1][0], 40)  # none on the last step
     assert len(changes) == len(steps) >= 2
     assert series(table, "lcr/learning_rate") == {step: 0.001 * 0.5**call for call, step in enumerate(steps)}
     assert series(table, "lcr/loss_after")[80] < series(table, "lcr/loss_before")[80]
@@ -111,6 +111,35 @@ def test_calls_come_on_schedule_and_change_the_encoders_alone(name, tmp_path, mo
     table = [row for row in table if not row[1].startswith("lcr/")]
     assert [row for row in table if row[0] <= 80] == [row for row in baseline if row[0] <= 80]
     assert table != baseline
+
+
+def plain_mean_q(agent, buffer, size):
+    obs, *rest = buffer.latest(size)
+    if hasattr(agent, "critics"):
+        return sum(critic(torch.cat([obs, rest[0]], dim=1)).mean() for critic in agent.critics).item() / 2
+    if hasattr(agent, "atoms"):
+        values = agent.network(obs, 0 * agent.noise(np.random.default_rng())).exp() @ agent.atoms
+    else:
+        values = agent.network(obs)
+    return np.mean([max(row) for row in values.tolist()])
+
+
+@every_lcr_script
+def test_a_call_logs_the_q_values_around_it(name, tmp_path, monkeypatch):
+    script, _ = configure(name)
+    apply_lcr, before, after = script.apply_lcr, {}, {}
+
+    def watched(agent, buffer, args, step):
+        before[step] = plain_mean_q(agent, buffer, args.lcr_batch_size)
+        metrics = apply_lcr(agent, buffer, args, step)
+        after[step] = plain_mean_q(agent, buffer, args.lcr_batch_size)
+        return metrics
+
+    monkeypatch.setattr(script, "apply_lcr", watched)
+    table = train(name, tmp_path, "--lcr-learning-rate 0.01")
+    assert series(table, "lcr/q_before") == pytest.approx(before, abs=1e-5)
+    assert series(table, "lcr/q_after") == pytest.approx(after, abs=1e-5)
+    assert before != pytest.approx(after, abs=1e-4)
 
 
 @over(["sac_lcr_mujoco", "dqn_lcr_minigrid"])

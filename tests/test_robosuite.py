@@ -16,7 +16,7 @@ pytestmark = needs_robosuite
 @pytest.mark.parametrize("robot", ["Panda", "Sawyer"])
 @pytest.mark.parametrize("task", ["Lift", "NutAssembly", "NutAssemblyRound"])
 def test_the_papers_tasks_train_through_an_lcr_call(task, robot, tmp_path):
-    table = train("sac_lcr_robosuite", tmp_path, f"--env-id {task}-{robot} --total-timesteps 40")
+    table = train("sac_lcr_robosuite", tmp_path, f"--env-id {task}-{robot} --total-timesteps 41")
     assert 40 in series(table, "lcr/loss_after")
     assert series(table, "charts/success") == {15: 0, 30: 0}
     assert series(table, "eval/success_rate") == {40: 0}

@@ -82,6 +82,6 @@ def test_actions_are_rescaled_at_the_environment():
 @pytest.mark.parametrize("version", ["v4", "v5"])
 @pytest.mark.parametrize("task", ["Hopper", "Walker2d", "HalfCheetah", "Ant", "Humanoid", "HumanoidStandup"])
 def test_the_papers_tasks_train_through_an_lcr_call(task, version, tmp_path):
-    table = train("sac_lcr_mujoco", tmp_path, f"--env-id {task}-{version} --total-timesteps 40")
+    table = train("sac_lcr_mujoco", tmp_path, f"--env-id {task}-{version} --total-timesteps 41")
     assert 40 in series(table, "lcr/loss_after")
     assert 40 in series(table, "losses/actor_loss")
