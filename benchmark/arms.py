@@ -26,6 +26,10 @@ class Arm:
         return [run.seed for run in self.runs]
 
 
+def is_auxiliary(key: str) -> bool:
+    return key.startswith(("lcr", "atc"))
+
+
 def is_plain(arm: Arm) -> bool:
     return arm.settings.get("lcr") is False
 
@@ -33,13 +37,15 @@ def is_plain(arm: Arm) -> bool:
 def same_agent(one: Arm, other: Arm) -> bool:
     """Do they agree on everything but the auxiliary loss?"""
     shared = (one.settings.keys() & other.settings.keys()) - {"script", "exp_name"}
-    return all(one.settings[key] == other.settings[key] for key in shared if not key.startswith(("lcr", "atc")))
+    return all(one.settings[key] == other.settings[key] for key in shared if not is_auxiliary(key))
 
 
 def name_arms(arms: list[Arm]) -> None:
+    # A sweep of LCR's settings on one agent counts once, or that agent's settings would pass for the usual ones.
+    agents = {repr([item for item in arm.settings.items() if not is_auxiliary(item[0])]): arm for arm in arms}
     for arm in arms:
         for key, value in arm.settings.items():
-            rivals = [other for other in arms if key in other.settings]
+            rivals = [other for other in (arms if is_auxiliary(key) else agents.values()) if key in other.settings]
             if key in ("script", "lcr"):  # exp_name nearly always says as much
                 rivals = [other for other in rivals if other.settings["exp_name"] == arm.settings["exp_name"]]
             if key != "exp_name" and statistics.multimode(str(other.settings[key]) for other in rivals) != [str(value)]:
@@ -63,6 +69,13 @@ def group(runs: list[Run], baseline: str | None = None) -> dict[str, list[Arm]]:
             candidates = [other for other in arms if other.label == baseline] if baseline else plain
             arm.baseline = candidates[0] if candidates and candidates[0] is not arm else None
     return dict(tasks)
+
+
+def comparisons(arms: list[Arm]) -> list[list[Arm]]:
+    """Each baseline with the arms that are compared with it. Arms in no comparison join the first."""
+    baselines = [arm for arm in arms if any(other.baseline is arm for other in arms)]
+    later = [[arm for arm in arms if baseline in (arm, arm.baseline)] for baseline in baselines[1:]]
+    return [[arm for arm in arms if not any(arm in members for members in later)], *later]
 
 
 def sweeps(arms: list[Arm]) -> list[tuple[str, list[Arm]]]:

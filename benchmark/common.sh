@@ -9,6 +9,10 @@ OUT=${OUT:-figures/$name}
 launcher_flags=(${WORKERS:+--workers "$WORKERS"} --runs-dir "$RUNS" "$@")
 failed=0
 
+# Three other values of each of LCR's hyper-parameters. They are our choice.
+ablations=("--lcr-gradient-steps "{10,50,500} "--lcr-neighbors "{2,6,20} "--lcr-learning-rate "{1e-5,1e-3,1e-2})
+ablations+=("--lcr-batch-size "{500,1000,2500})
+
 # sweep SEEDS "ENV IDS" "BUDGET FLAG" ARM...: each arm is a script with its flags.
 sweep() {
   local seeds=$1 env_ids=$2 budget=$3 arm commands=()

@@ -44,16 +44,21 @@ class Run:
             if not np.isfinite(np.array([curve["step"], curve["episode"], curve["value"]], float)).all():
                 raise ValueError("a number is missing or not finite")
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         name = f"{safe_name(self.env_id)}__{safe_name(self.settings['exp_name'])}__{self.arm_id}__{self.seed}"
         args = self.config["args"] | {"run_dir": None}
-        record = {"format_version": FORMAT_VERSION, "config": self.config | {"args": args}, "curves": self.curves}
-        (folder / f"{name}.curves.json").write_text(json.dumps(record, separators=(",", ":")) + "\n")
+        path = folder / f"{name}.curves.json"
+        write_json(path, {"config": self.config | {"args": args}, "curves": self.curves})
+        return path
 
 
 def budget_of(args: dict[str, Any]) -> tuple[str, int]:
     return ("episode", args["total_episodes"]) if "total_episodes" in args else ("step", args["total_timesteps"])
+
+
+def write_json(path: Path, record: dict[str, Any]) -> None:
+    path.write_text(json.dumps({"format_version": FORMAT_VERSION} | record, separators=(",", ":")) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:

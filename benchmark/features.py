@@ -3,126 +3,129 @@
 python -m benchmark.features --runs-dir runs/minigrid --out figures/minigrid
 """
 
-import dataclasses
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import pandas as pd
 import tyro
-from scipy.stats import entropy
-from sklearn.dummy import DummyRegressor
-from sklearn.linear_model import RidgeCV
-from sklearn.manifold import TSNE
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
-from benchmark import plots, stats, table
-from benchmark.arms import Arm, group
-from benchmark.curves import read_runs
+from benchmark import plots, probe, stats, table
+from benchmark.arms import Arm, comparisons, group
+from benchmark.curves import read_json, read_runs, write_json
 from benchmark.saved import SavedAgent
 
-TSNE_EPISODES = 20
-PROBE_SHARES = 0.1, 0.2, 0.4, 0.75  # of the episodes, to fit on; the last quarter is held out
+Records = dict[Arm, list[dict[str, Any]]]  # what `probe.measure` gave for each seed
 
 
-@dataclasses.dataclass
-class Walk:
-    """Steps of a random policy, a row each. Only `features` depends on the agent."""
-
-    episodes: np.ndarray
-    features: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
-    discrete: bool
+def beside(curves: Path) -> Path:
+    return curves.with_name(curves.name.removesuffix(".curves.json") + ".features.json")
 
 
-def random_walk(saved: SavedAgent, episodes: int, max_steps: int) -> Walk:
-    env, steps, features = saved.env, [], []
-    env.action_space.seed(0)
-    for episode in range(episodes):
-        seen = [env.reset(seed=episode)[0]]
-        for _ in range(max_steps):
-            action = env.action_space.sample()
-            obs, reward, terminated, truncated, _ = env.step(action)
-            seen.append(obs)
-            steps.append((episode, action, reward))
-            if terminated or truncated:
-                break
-        features.append(saved.features(np.stack(seen[:-1])))
-    numbers, actions, rewards = map(np.array, zip(*steps, strict=True))
-    return Walk(numbers, np.concatenate(features), actions, rewards, isinstance(env.action_space, gym.spaces.Discrete))
+def collect(arm: Arm, episodes: int, max_steps: int, export: Path | None) -> Iterator[dict[str, Any]]:
+    """Measure each seed's agent, or read what was exported from it."""
+    for run in arm.runs:
+        if run.source.is_dir():
+            record = probe.measure(probe.random_walk(SavedAgent(run.source), episodes, max_steps), run is arm.runs[0])
+            record |= {"episodes": episodes, "max_steps": max_steps}
+        else:
+            try:
+                record = read_json(beside(run.source))
+                asked = record["episodes"], record["max_steps"]
+            except (ValueError, KeyError, TypeError) as error:
+                sys.exit(f"error: {beside(run.source)} is damaged: {error!r}")
+            if asked != (episodes, max_steps):
+                sys.exit(f"error: {beside(run.source)} was measured with --episodes {asked[0]} --max-steps {asked[1]}")
+        if export:
+            write_json(beside(run.export(export)), record)
+        yield record
 
 
-def effective_rank(features: np.ndarray) -> float:
-    """exp of the entropy of the centred features' singular values (Roy and Vetterli, 2007); 0 for constant ones."""
-    spectrum = np.linalg.svd(features - features.mean(axis=0, dtype=float), compute_uv=False)
-    return float(np.exp(entropy(spectrum))) if spectrum.max() > 1e-9 else 0.0
-
-
-def probe_error(walk: Walk, fitted_episodes: int, blind: bool = False) -> float:
-    """Held-out squared error of a ridge regression to the next reward, on standardised features so that scale is
-    no help. Discrete actions get a model each, and continuous ones are inputs. `blind` predicts the mean instead."""
-    fit, held_out = walk.episodes < fitted_episodes, walk.episodes >= PROBE_SHARES[-1] * (walk.episodes[-1] + 1)
-    inputs = (walk.features if walk.discrete else np.hstack([walk.features, walk.actions])).astype(float)
-    groups = walk.actions if walk.discrete else np.zeros(len(inputs))
-    predictions = np.full(len(inputs), walk.rewards[fit].mean())
-    for rows in (groups == value for value in np.unique(groups)):
-        if (rows & fit).sum() > 1:
-            model = DummyRegressor() if blind else make_pipeline(StandardScaler(), RidgeCV(np.logspace(0, 6, 7)))
-            predictions[rows] = model.fit(inputs[rows & fit], walk.rewards[rows & fit]).predict(inputs[rows])
-    return float(np.mean((predictions - walk.rewards)[held_out] ** 2))
-
-
-def analyse(env_id: str, arms: list[Arm], episodes: int, max_steps: int, out: Path) -> list[dict]:
-    (tsne_figure, grid), (probe_figure, (probe_axes,)) = plots.panels(len(arms)), plots.panels(1)
-    sizes, rows = [int(share * episodes) for share in PROBE_SHARES], []
+def draw_tsne(env_id: str, arms: list[Arm], records: Records, out: Path) -> None:
+    figure, grid = plots.panels(len(arms))
     for arm, axes in zip(arms, grid, strict=True):
-        errors = []
-        for run in arm.runs:
-            walk = random_walk(SavedAgent(run.source), episodes, max_steps)
-            shown = walk.features[walk.episodes < TSNE_EPISODES]
-            norm, rank = np.linalg.norm(shown, axis=1).mean(), effective_rank(shown)
-            errors.append([probe_error(walk, size) for size in sizes])
-            blind = [probe_error(walk, size, blind=True) for size in sizes]
-            row = {"task": env_id, "arm": arm.label, "seed": run.seed, "feature_norm": norm, "effective_rank": rank}
-            rows.append(row | {"probe_error": errors[-1][-1], "blind_error": blind[-1]})
-            if run is arm.runs[0]:
-                tsne = TSNE(perplexity=min(30, len(shown) - 1), init="random", random_state=0)
-                x, y = tsne.fit_transform(shown).T
-                axes.scatter(x, y, c=walk.episodes[: len(shown)], cmap="tab20", s=5, linewidths=0)
-                axes.set(title=f"{arm.label}, seed {run.seed}", xticks=[], yticks=[], frame_on=False)
-                axes.set_xlabel(f"mean ‖φ‖ {norm:.3g}, effective rank {rank:.1f}")
-        mean, error = np.mean(errors, axis=0), stats.standard_error(np.array(errors))
-        plots.band(probe_axes, sizes, mean, error, plots.colors(arms)[arm], f"{arm.label} (n={len(errors)})")
-    probe_axes.plot(sizes, blind, color="grey", linestyle="--", linewidth=1, label="no features")
-    probe_axes.set(title=env_id, xlabel="Episodes fitted on", ylabel="Next-reward MSE, held-out episodes", yscale="log")
-    plots.legend(probe_axes)
-    tsne_figure.suptitle(f"{env_id}: t-SNE of φ, a colour per trajectory")
-    plots.save(tsne_figure, out, f"tsne-{env_id}")
-    plots.save(probe_figure, out, f"probe-{env_id}")
-    return rows
+        first = records[arm][0]
+        if tsne := first.get("tsne"):
+            axes.scatter(tsne["x"], tsne["y"], c=tsne["episode"], cmap="tab20", s=5, linewidths=0)
+        axes.set(title=f"{arm.label}, seed {arm.seeds[0]}", xticks=[], yticks=[], frame_on=False)
+        axes.set_xlabel(f"mean ‖φ‖ {first['feature_norm']:.3g}, effective rank {first['effective_rank']:.1f}")
+    figure.suptitle(f"{env_id}: t-SNE of φ, a colour per trajectory")
+    plots.save(figure, out, f"tsne-{env_id}")
 
 
-def features(runs_dir: list[Path], out: Path, episodes: int = 200, max_steps: int = 200) -> None:
-    """Write t-SNE and probe figures, and features.csv, from the same random trajectories for every arm.
+def draw_probe(env_id: str, arms: list[Arm], records: Records, out: Path) -> None:
+    figure, grid = plots.panels(len(comparisons(arms)))
+    for members, axes in zip(comparisons(arms), grid, strict=True):
+        sizes, blind = (records[members[0]][0][key] for key in ("fitted_episodes", "blind_error"))
+        for arm, color in plots.colors(members).items():
+            errors = np.array([record["probe_error"] for record in records[arm]])
+            label = f"{arm.label} (n={len(errors)})"
+            plots.band(axes, sizes, errors.mean(axis=0), stats.standard_error(errors), color, label)
+        axes.plot(sizes, blind, color="grey", linestyle="--", linewidth=1, label="no features")
+        axes.set(title=env_id, xlabel="Episodes fitted on", ylabel="Next-reward MSE, held-out episodes", yscale="log")
+        plots.legend(axes)
+    plots.save(figure, out, f"probe-{env_id}")
+
+
+def seed_rows(records: Records) -> Iterator[dict[str, Any]]:
+    for arm, seeds in records.items():
+        for run, record in zip(arm.runs, seeds, strict=True):
+            row = {"task": run.env_id, "arm": arm.label, "seed": run.seed}
+            row |= {key: record[key] for key in ("feature_norm", "effective_rank")}
+            yield row | {key: record[key][-1] for key in ("probe_error", "blind_error")}
+
+
+def relative_error(record: dict[str, Any], size: int) -> float:
+    return record["probe_error"][size] / (record["blind_error"][size] or np.nan)  # a constant reward has no error
+
+
+def markdown(records: Records) -> str:
+    measures = {
+        "Mean ‖φ‖": lambda record: record["feature_norm"],
+        "Effective rank": lambda record: record["effective_rank"],
+        "Probe error, fewest episodes": lambda record: relative_error(record, 0),
+        "Probe error, most episodes": lambda record: relative_error(record, -1),
+    }
+    lines = ["Means ± standard errors over seeds; differences from the baseline have Welch's 95% interval."]
+    lines += ["A probe's error is given as a share of the error without features."]
+    for title, pick in measures.items():
+        values, rows = {arm: list(map(pick, seeds)) for arm, seeds in records.items()}, []
+        for arm, own in values.items():
+            gap = stats.difference(own, values.get(arm.baseline, [np.nan]) if arm.baseline else [np.nan])
+            rows.append([*table.arm_cells(arm), table.mean_cell(own), table.cell(*gap)])
+        lines += table.section(title, ["Task", "Arm", "Seeds", "Mean", "Difference"], rows)
+    return "\n".join(lines) + "\n"
+
+
+def features(
+    runs_dir: list[Path], out: Path, episodes: int = 200, max_steps: int = 200, export: Path | None = None
+) -> None:
+    """Write t-SNE and probe figures, features.md and features.csv, from the same random trajectories for every arm.
 
     Args:
-        runs_dir: folders that hold run folders, at any depth
-        out: folder for the figures and the table
+        runs_dir: folders that hold run folders or exported measurements, at any depth
+        out: folder for the figures and the tables
         episodes: random episodes for the probe; the t-SNE shows the first 20
         max_steps: most steps of each
+        export: also write each run's measurements and curves to this folder
     """
-    if episodes < TSNE_EPISODES or max_steps < 1:
-        sys.exit(f"error: --episodes must be at least {TSNE_EPISODES}, and --max-steps at least 1")
+    if episodes < probe.TSNE_EPISODES or max_steps < 1:
+        sys.exit(f"error: --episodes must be at least {probe.TSNE_EPISODES}, and --max-steps at least 1")
     runs, notes = read_runs(runs_dir)
-    tasks = group([run for run in runs if run.source.is_dir()])
+    tasks = group([run for run in runs if run.source.is_dir() or beside(run.source).exists()])
     if not tasks:
         sys.exit("\n".join([*notes, f"error: no saved agent in {', '.join(map(str, runs_dir))}"]))
-    rows = [row for env, arms in tasks.items() for row in analyse(env, plots.headline(arms), episodes, max_steps, out)]
-    table.write_csv(pd.DataFrame(rows), out / "features.csv")
-    print(pd.DataFrame(rows).to_string(index=False), *notes, sep="\n")
+    records: Records = {}
+    for env_id, every_arm in tasks.items():
+        arms = plots.headline(every_arm)
+        records |= {arm: list(collect(arm, episodes, max_steps, export)) for arm in arms}
+        draw_tsne(env_id, arms, records, out)
+        draw_probe(env_id, arms, records, out)
+    table.write_csv(pd.DataFrame(seed_rows(records)), out / "features.csv")
+    (out / "features.md").write_text(markdown(records))
+    print(markdown(records), *notes, sep="\n")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from benchmark import stats
-from benchmark.arms import Arm, is_plain, sweeps
+from benchmark.arms import Arm, comparisons, is_plain, sweeps
 from benchmark.curves import EVAL, TRAIN
 from benchmark.jobs import safe_name
 from benchmark.table import finals
@@ -26,8 +26,10 @@ DIAGNOSTICS = {
     "lcr/feature_norm_ratio": "Feature norm, after ÷ before",
     "lcr/weight_sum": "Sum of W after a call",
     "lcr/active_units": "Share of active units",
-    "losses/q_values": "Mean Q-value",
-    "losses/qf1_values": "Mean Q-value",
+    "lcr/q_before": "Mean Q-value before a call",
+    "lcr/q_after": "Mean Q-value after a call",
+    "losses/q_values": "Mean Q-value in updates",
+    "losses/qf1_values": "Mean Q-value in updates",
 }
 
 
@@ -62,8 +64,8 @@ def legend(axes: Axes, title: str | None = None) -> None:
 
 def draw_curve(axes: Axes, arm: Arm, tag: str, axis: str | None, color: Any, label: str | None = None) -> None:
     axis = axis or arm.runs[0].axis
-    if all(tag in run.curves for run in arm.runs):
-        band(axes, *stats.mean_curve(arm.runs, tag, axis), color, f"{label or arm.label} (n={len(arm.runs)})")
+    if runs := [run for run in arm.runs if tag in run.curves]:
+        band(axes, *stats.mean_curve(runs, tag, axis), color, f"{label or arm.label} (n={len(runs)})")
     axes.set_xlabel(f"{axis.capitalize()}s")
     axes.xaxis.set(major_locator=MaxNLocator(5, steps=[1, 2, 5, 10]), major_formatter=EngFormatter(sep=""))
     axes.grid(alpha=0.25, linewidth=0.5)
@@ -75,12 +77,17 @@ def headline(arms: list[Arm]) -> list[Arm]:
     return [arm for arm in arms if arm not in swept] or arms
 
 
+def logged(tag: str, arms: list[Arm]) -> bool:
+    return any(tag in run.curves for arm in arms for run in arm.runs)
+
+
 def learning_curves(tasks: dict[str, list[Arm]], axis: str | None, out: Path) -> None:
     for kind, tag in ("training", TRAIN), ("evaluation", EVAL):
-        shown = {env_id: headline(arms) for env_id, arms in tasks.items() if any(tag in a.runs[0].curves for a in arms)}
+        shown = [(env_id, members) for env_id, arms in tasks.items() for members in comparisons(headline(arms))]
+        shown = [(env_id, arms) for env_id, arms in shown if logged(tag, arms)]
         if shown:
             figure, grid = panels(len(shown))
-            for axes, (env_id, arms) in zip(grid, shown.items(), strict=True):
+            for axes, (env_id, arms) in zip(grid, shown, strict=True):
                 for arm in arms:
                     draw_curve(axes, arm, tag, axis, colors(arms)[arm])
                 axes.set(title=env_id, ylabel=f"{kind.capitalize()} return")
@@ -116,16 +123,18 @@ def sensitivity(env_id: str, arms: list[Arm], axis: str | None, fraction: float,
 
 def diagnostics(env_id: str, arms: list[Arm], axis: str | None, out: Path) -> None:
     arms = headline(arms)
-    tags = [tag for tag in DIAGNOSTICS if any(tag in arm.runs[0].curves for arm in arms)]
+    tags = [tag for tag in DIAGNOSTICS if logged(tag, arms)]
     if "lcr/loss_before" not in tags:
         return
-    figure, grid = panels(len(tags))
+    figure, grid = panels(len(tags), 4)
     for axes, tag in zip(grid, tags, strict=True):
         for arm in arms:
             draw_curve(axes, arm, tag, axis, colors(arms)[arm])
         axes.set(ylabel=DIAGNOSTICS[tag])
         if tag == "lcr/active_units":
             axes.set_ylim(0, 1.05)
-    legend(grid[-1])
+        if tag == "lcr/q_after" and "lcr/q_before" in tags:
+            axes.sharey(grid[tags.index("lcr/q_before")])
+        legend(axes)
     figure.suptitle(env_id)
     save(figure, out, f"lcr-{env_id}")

@@ -46,7 +46,7 @@ def report(
         sys.exit(f"error: --baseline must be one of: {', '.join(summary.arm.unique())}")
 
     out.mkdir(parents=True, exist_ok=True)
-    text = table.markdown(summary, notes + unequal, final_fraction)
+    text = table.markdown(summary, tasks, notes + unequal, final_fraction)
     (out / "table.md").write_text(text)
     table.write_csv(summary, out / "table.csv")
     plots.learning_curves(tasks, x_axis, out)

@@ -76,7 +76,11 @@ def test_folders_follow_the_settings_and_not_the_interpreter():
 
 @pytest.mark.parametrize(
     ("runner", "jobs"),
-    {"classic": 40, "minigrid": 40, "mujoco": 180, "robosuite": 180, "atari": 40, "ablations": 560, "quick": 8}.items(),
+    [
+        *{"classic": 40, "minigrid": 40, "mujoco": 180, "robosuite": 180, "atari": 40, "ablations": 560}.items(),
+        ("quick", 8),
+        ("reproduce", 40 + 66 + 72 + 50 + 9 + 2),
+    ],
 )
 def test_runners_plan_the_papers_protocol_with_valid_flags(runner, jobs, tmp_path):
     env = os.environ | {"RUNS": str(tmp_path / "runs"), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}

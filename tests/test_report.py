@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from benchmark import plots, stats
-from benchmark.arms import group, sweeps
+from benchmark.arms import comparisons, group, sweeps
 from benchmark.curves import TRAIN, read_runs
 from benchmark.report import report
 
@@ -44,6 +44,8 @@ def test_the_table_equals_hand_worked_values_and_is_redrawn_from_the_export(tmp_
     expected |= {"difference_low": 4 - 3.107 * 2.7689, "difference_high": 4 + 3.107 * 2.7689}
     # Three or four of four draws are the lowest seed with chance 13/256 > 2.5%, and the same holds for the highest.
     expected |= {"iqm_low": 1, "iqm_high": 13}
+    # The areas' variances are 0.3 and 2/3: a standard error of 0.4916, 5.245 degrees of freedom and a t of 2.535.
+    expected |= {"area_difference": -0.5, "area_difference_high": -0.5 + 2.535 * 0.4916}
     assert {key: lcr[key] for key in expected} == pytest.approx(expected, abs=0.005)
 
     shutil.rmtree(tmp_path / "runs")
@@ -105,6 +107,30 @@ def test_arms_baselines_and_sweeps(tmp_path):
     report([tmp_path], tmp_path / "out", baseline="lcr")
     assert set(pd.read_csv(tmp_path / "out" / "table.csv").baseline.dropna()) == {"lcr"}
     assert (tmp_path / "out" / "sensitivity-Task-v0.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_sweep_of_lcr_does_not_rename_the_agent_that_it_is_made_on(tmp_path):
+    for view in "full", "near":
+        write_run(tmp_path, 1, [0] * 20, view=view, **BASELINE)
+        write_run(tmp_path, 1, [0] * 20, view=view)
+    for neighbors in 2, 20:
+        write_run(tmp_path, 1, [0] * 20, view="near", lcr_neighbors=neighbors)
+    (arms,) = group(read_runs([tmp_path])[0]).values()
+    assert [[arm.label for arm in members] for members in comparisons(plots.headline(arms))] == [
+        ["base view=full", "lcr view=full"],
+        ["base view=near", "lcr view=near"],
+    ]
+
+
+def test_the_mean_call_says_how_many_seeds_logged_it(tmp_path):
+    for seed, calls in enumerate([{"weight_sum": (1, 3), "q_after": (7, 8)}, {"weight_sum": (4, 4)}]):
+        with (write_run(tmp_path, seed, [0] * 20) / "metrics.csv").open("r+") as log:
+            header, *lines = log.readlines()
+            early = [f"{step},lcr/{tag},{values[step - 1]}\n" for step in (1, 2) for tag, values in calls.items()]
+            log.seek(0)
+            log.writelines([header, *early, *lines])
+    report([tmp_path], tmp_path / "out")
+    assert "| Task-v0 | lcr | 2 |  | 3.000 ± 1.000 |  | 7.500 (n=1) |" in (tmp_path / "out" / "table.md").read_text()
 
 
 def test_names_stay_text(tmp_path):
