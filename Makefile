@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: run test lint robosuite
+.PHONY: run test lint figures robosuite
 
 run: .venv/installed
 	.venv/bin/python sac_lcr_mujoco.py --env-id Hopper-v4 $(ARGS)
@@ -12,6 +12,14 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy *.py benchmark
+
+# Every figure and table of docs/results.md, from the committed measurements.
+figures: .venv/installed
+	.venv/bin/python -m benchmark.report --runs-dir benchmark/results --out figures/results
+	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/classic benchmark/results/minigrid --out figures/dqn
+	.venv/bin/python -m benchmark.features --runs-dir benchmark/results --out figures/results
+	cp figures/dqn/training.png docs/img/dqn-training.png
+	cp figures/results/tsne-*.png figures/results/probe-*.png docs/img
 
 # robosuite installs an OpenCV that needs libGL over the headless one, so the headless one goes back on top.
 robosuite: .venv/installed

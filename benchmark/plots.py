@@ -16,7 +16,7 @@ from benchmark.curves import EVAL, TRAIN
 from benchmark.jobs import safe_name
 from benchmark.table import finals
 
-matplotlib.rcParams.update({"font.size": 9, "legend.fontsize": 8, "legend.frameon": False, "pdf.fonttype": 42})
+matplotlib.rcParams.update({"font.size": 9, "legend.fontsize": 8, "legend.edgecolor": "none", "pdf.fonttype": 42})
 matplotlib.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "text.parse_math": False})
 # Okabe and Ito's palette, which colour-blind readers can tell apart. As in the paper, the baseline is red and LCR blue.
 RED, BLUE, *OTHERS = "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"

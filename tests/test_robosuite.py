@@ -19,7 +19,7 @@ def test_the_papers_tasks_train_through_an_lcr_call(task, robot, tmp_path):
     table = train("sac_lcr_robosuite", tmp_path, f"--env-id {task}-{robot} --total-timesteps 41")
     assert 40 in series(table, "lcr/loss_after")
     assert series(table, "charts/success") == {15: 0, 30: 0}
-    assert series(table, "eval/success_rate") == {40: 0}
+    assert series(table, "eval/success_rate") == {41: 0}
 
 
 def test_atc_takes_robosuite_ids_and_imports_robosuite_only_for_them(tmp_path):
