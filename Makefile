@@ -19,7 +19,7 @@ figures: .venv/installed
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/classic benchmark/results/minigrid --out figures/dqn
 	.venv/bin/python -m benchmark.features --runs-dir benchmark/results --out figures/results
 	cp figures/dqn/training.png docs/img/dqn-training.png
-	cp figures/results/tsne-*.png figures/results/probe-*.png docs/img
+	cp figures/results/tsne-*RandomGoal*.png figures/results/probe-*RandomGoal*.png docs/img
 
 # robosuite installs an OpenCV that needs libGL over the headless one, so the headless one goes back on top.
 robosuite: .venv/installed

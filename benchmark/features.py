@@ -64,7 +64,8 @@ def draw_probe(env_id: str, arms: list[Arm], records: Records, out: Path) -> Non
             label = f"{arm.label} (n={len(errors)})"
             plots.band(axes, sizes, errors.mean(axis=0), stats.standard_error(errors), color, label)
         axes.plot(sizes, blind, color="grey", linestyle="--", linewidth=1, label="no features")
-        axes.set(title=env_id, xlabel="Episodes fitted on", ylabel="Next-reward MSE, held-out episodes", yscale="log")
+        axes.set(title=env_id, xlabel="Episodes fitted on", ylabel="Next-reward MSE, held-out episodes")
+        axes.set_ylim(bottom=0)
         plots.legend(axes)
     plots.save(figure, out, f"probe-{env_id}")
 

@@ -9,8 +9,6 @@ from scipy.stats import entropy
 from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import RidgeCV
 from sklearn.manifold import TSNE
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from benchmark.saved import SavedAgent
 
@@ -53,15 +51,17 @@ def effective_rank(features: np.ndarray) -> float:
 
 
 def probe_error(walk: Walk, fitted_episodes: int, blind: bool = False) -> float:
-    """Held-out squared error of a ridge regression to the next reward, on standardised features so that scale is
+    """Held-out squared error of a ridge regression to the next reward, on rescaled features so that scale is
     no help. Discrete actions get a model each, and continuous ones are inputs. `blind` predicts the mean instead."""
     fit, held_out = walk.episodes < fitted_episodes, walk.episodes >= PROBE_SHARES[-1] * (walk.episodes[-1] + 1)
-    inputs = (walk.features if walk.discrete else np.hstack([walk.features, walk.actions])).astype(float)
+    # One scale for all units: a scale for each would blow up those that are almost silent in the fitted episodes.
+    inputs = walk.features.astype(float) / (walk.features[fit].var(axis=0, dtype=float).mean() ** 0.5 or 1)
+    inputs = inputs if walk.discrete else np.hstack([inputs, walk.actions])
     groups = walk.actions if walk.discrete else np.zeros(len(inputs))
     predictions = np.full(len(inputs), walk.rewards[fit].mean())
     for rows in (groups == value for value in np.unique(groups)):
         if (rows & fit).sum() > 1:
-            model = DummyRegressor() if blind else make_pipeline(StandardScaler(), RidgeCV(np.logspace(0, 6, 7)))
+            model = DummyRegressor() if blind else RidgeCV(np.logspace(0, 6, 7))
             predictions[rows] = model.fit(inputs[rows & fit], walk.rewards[rows & fit]).predict(inputs[rows])
     return float(np.mean((predictions - walk.rewards)[held_out] ** 2))
 

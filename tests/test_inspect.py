@@ -54,6 +54,14 @@ def test_the_probe_finds_linear_rewards_and_cannot_memorise_episodes():
     assert probe.probe_error(by_episode, 30) > 0.2
 
 
+def test_the_probe_survives_a_unit_that_wakes_in_the_held_out_episodes():
+    rng, episodes = np.random.default_rng(0), np.arange(2000) // 50
+    inputs = rng.normal(size=(2000, 2))
+    inputs[episodes < 30, 1] *= 1e-6
+    walk = probe.Walk(episodes, inputs, np.zeros(2000), inputs[:, 0] + 0.1 * rng.normal(size=2000), True)
+    assert probe.probe_error(walk, 30) < 0.02
+
+
 def test_every_arm_is_shown_the_same_trajectories_and_is_redrawn_from_the_export(tmp_path):
     for arm in "lcr", "no-lcr":
         train("dqn_lcr_minigrid", tmp_path / arm, f"--{arm} --total-episodes 4 --lcr-learning-rate 0.01")
