@@ -480,7 +480,8 @@ def set_up_torch(args: Args) -> torch.device:
         for option, size in (-1, 2**29), (-3, 2**25):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
             ctypes.CDLL(None).mallopt(option, size)
     torch.manual_seed(args.seed)
-    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False  # a GPU computes in float32 too
+    warnings.filterwarnings("ignore", "TensorFloat32")  # the compiler advises otherwise
     return torch.device(present[0] if args.device == "auto" else args.device)
 
 

@@ -30,6 +30,8 @@ FLAGS = {
 NAMES = list(FLAGS)
 
 needs_robosuite = pytest.mark.skipif(not importlib.util.find_spec("robosuite"), reason="run `make robosuite` first")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
 def over(names):

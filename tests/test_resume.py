@@ -11,7 +11,7 @@ import time
 
 import pytest
 import torch
-from helpers import ROOT, configure, contents, every_script, flags, rows, series, train
+from helpers import ROOT, configure, contents, every_device, every_script, flags, rows, series, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dqn_lcr_classic as dqn
@@ -51,9 +51,11 @@ def assert_tensorboard_equals_csv(folder):
 
 
 @every_script
-def test_a_killed_run_logs_the_same_numbers(name, tmp_path):
+@every_device
+def test_a_killed_run_logs_the_same_numbers(name, device, tmp_path):
     """Compiled, and killed after LCR calls and a buffer wrap, with more of both to come."""
     extra = {"dqn_lcr_classic": "--total-episodes 60", "dqn_lcr_minigrid": "--total-episodes 20"}.get(name, "")
+    extra += f" --device {device}"
     output = finish(start(name, tmp_path / "whole", extra))
     assert "Warning" not in output
     assert "WARN" not in output

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, configure, every_script, flags, over, rows, series, spy, train
+from helpers import ROOT, configure, every_device, every_script, flags, over, rows, series, spy, train
 
 import rainbow_lcr_atari as rainbow
 import sac_lcr_mujoco as sac
@@ -64,10 +64,8 @@ def test_updates_happen_on_schedule_and_move_every_weight(name, tmp_path, monkey
 
 
 @over(["sac_lcr_mujoco", "atc_baseline", "dqn_lcr_classic", "dqn_lcr_minigrid", "rainbow_lcr_atari"])
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@every_device
 def test_compiled_updates_are_one_graph_and_agree_with_eager_ones(name, device, tmp_path):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no GPU")
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     short = f"--device {device} --log-frequency 1 --eval-episodes 0 "
@@ -76,6 +74,7 @@ def test_compiled_updates_are_one_graph_and_agree_with_eager_ones(name, device, 
     counters = torch._dynamo.utils.counters
     assert counters["stats"]["unique_graphs"] == counters["frames"]["ok"] == (2 if "atc" in name else 1)
     assert not counters["graph_break"]
+    assert not counters["inductor"]["cudagraph_skips"]
     eager, compiled = ([row for row in table if row[0] <= 32] for table in (eager, compiled))
     assert [row[:2] for row in compiled] == [row[:2] for row in eager]
     assert any(tag.startswith("losses/") for _, tag, _ in eager)
