@@ -6,7 +6,7 @@ run: .venv/installed
 	.venv/bin/python sac_lcr_mujoco.py --env-id Hopper-v4 $(ARGS)
 
 test: .venv/installed
-	.venv/bin/pytest -n 2 $(ARGS)
+	.venv/bin/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .
