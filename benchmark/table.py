@@ -17,6 +17,7 @@ standard error over seeds. IQM is the interquartile mean of Final with a 95% boo
 below about 10 seeds. The differences are Final and Area minus the baseline's, with Welch's 95% interval."""
 CALLS = {
     "lcr/feature_norm_ratio": "Feature norm, after ÷ before",
+    "lcr/active_units": "Share of active units after",  # a dead φ has a norm ratio of 1, so read the two together
     "lcr/weight_sum": "Sum of W after",
     "lcr/q_before": "Mean Q before",
     "lcr/q_after": "Mean Q after",

@@ -123,14 +123,16 @@ def test_a_sweep_of_lcr_does_not_rename_the_agent_that_it_is_made_on(tmp_path):
 
 
 def test_the_mean_call_says_how_many_seeds_logged_it(tmp_path):
-    for seed, calls in enumerate([{"weight_sum": (1, 3), "q_after": (7, 8)}, {"weight_sum": (4, 4)}]):
+    logged = {"weight_sum": (1, 3), "q_after": (7, 8)}, {"weight_sum": (4, 4), "active_units": (0.5, 0)}
+    for seed, calls in enumerate(logged):
         with (write_run(tmp_path, seed, [0] * 20) / "metrics.csv").open("r+") as log:
             header, *lines = log.readlines()
             early = [f"{step},lcr/{tag},{values[step - 1]}\n" for step in (1, 2) for tag, values in calls.items()]
             log.seek(0)
             log.writelines([header, *early, *lines])
     report([tmp_path], tmp_path / "out")
-    assert "| Task-v0 | lcr | 2 |  | 3.000 ± 1.000 |  | 7.500 (n=1) |" in (tmp_path / "out" / "table.md").read_text()
+    row = "| Task-v0 | lcr | 2 |  | 0.250 (n=1) | 3.000 ± 1.000 |  | 7.500 (n=1) |"
+    assert row in (tmp_path / "out" / "table.md").read_text()
 
 
 def test_names_stay_text(tmp_path):
