@@ -1,6 +1,7 @@
 """The figures of a report. Lines are means over seeds, and bands and bars one standard error."""
 
 import math
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,8 @@ def band(axes: Axes, x: Any, mean: np.ndarray, error: np.ndarray, color: Any, la
 
 
 def legend(axes: Axes, title: str | None = None) -> None:
-    axes.legend(axes.lines, [str(line.get_label()) for line in axes.lines], title=title)
+    labels = [textwrap.fill(str(line.get_label()), 40) for line in axes.lines]  # a wider legend squeezes its panel flat
+    axes.legend(axes.lines, labels, title=title)
 
 
 def draw_curve(axes: Axes, arm: Arm, tag: str, axis: str | None, color: Any, label: str | None = None) -> None:

@@ -135,6 +135,18 @@ def test_the_mean_call_says_how_many_seeds_logged_it(tmp_path):
     assert row in (tmp_path / "out" / "table.md").read_text()
 
 
+def test_a_long_name_stays_whole_inside_its_panel():
+    name = "dqn_lcr observation=egocentric lcr_gradient_steps=500 lcr_learning_rate=0.001 (n=3)"
+    figure, (plain, named) = plots.panels(2)
+    for axes, label in (plain, "dqn"), (named, name):
+        axes.plot([0, 1], label=label)
+        plots.legend(axes)
+    figure.draw_without_rendering()
+    assert named.bbox.width > 0.4 * figure.bbox.width
+    assert all(named.bbox.contains(*corner) for corner in named.get_legend().get_window_extent().corners())
+    assert named.get_legend().get_texts()[0].get_text().split() == name.split()
+
+
 def test_names_stay_text(tmp_path):
     write_run(tmp_path, 1, [0] * 20, exp_name=r"=1|$\nope$ *x*", env_id="../up")
     report([tmp_path], tmp_path / "out")
