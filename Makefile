@@ -20,7 +20,7 @@ figures: .venv/installed
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/mujoco --out figures/sac --baseline sac
 	.venv/bin/python -m benchmark.features --runs-dir benchmark/results --out figures/results
 	cp figures/dqn/training.png docs/img/dqn-training.png
-	cp figures/dqn/sensitivity-*RandomGoal*.png docs/img
+	cp figures/dqn/sensitivity-*.png docs/img
 	cp figures/sac/evaluation.png docs/img/sac-evaluation.png
 	cp figures/sac/lcr-Hopper-v4.png docs/img
 	cp figures/results/tsne-*RandomGoal*.png figures/results/probe-*RandomGoal*.png docs/img

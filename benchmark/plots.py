@@ -59,9 +59,9 @@ def band(axes: Axes, x: Any, mean: np.ndarray, error: np.ndarray, color: Any, la
     axes.fill_between(x, mean - error, mean + error, color=color, alpha=0.2, linewidth=0)
 
 
-def legend(axes: Axes, title: str | None = None) -> None:
+def legend(axes: Axes) -> None:
     labels = [textwrap.fill(str(line.get_label()), 40) for line in axes.lines]  # a wider legend squeezes its panel flat
-    axes.legend(axes.lines, labels, title=title)
+    axes.legend(axes.lines, labels)
 
 
 def draw_curve(axes: Axes, arm: Arm, tag: str, axis: str | None, color: Any, label: str | None = None) -> None:
@@ -111,6 +111,7 @@ def sensitivity(env_id: str, arms: list[Arm], axis: str | None, fraction: float,
         shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(members)))
         for arm, shade, value in zip(members, shades, values, strict=True):
             draw_curve(bottom, arm, TRAIN, axis, shade, value)
+        legend(bottom)  # the panel above names the setting and the baseline, and a wide legend would hide the curves
         if (baseline := members[0].baseline) and all(arm.baseline is baseline for arm in members):
             level = finals(baseline, TRAIN, fraction)
             mean, error = float(np.mean(level)), stats.standard_error(level)
@@ -118,7 +119,6 @@ def sensitivity(env_id: str, arms: list[Arm], axis: str | None, fraction: float,
             top.axhspan(mean - error, mean + error, color=RED, alpha=0.15, linewidth=0)
             draw_curve(bottom, baseline, TRAIN, axis, RED)
         bottom.set(ylabel="Training return")
-        legend(bottom, key)
     figure.suptitle(env_id)
     save(figure, out, f"sensitivity-{env_id}")
 
