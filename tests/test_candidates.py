@@ -73,6 +73,13 @@ def test_a_call_trains_the_chosen_encoders_and_their_heads_alone(schedule, netwo
     assert moved == expected
 
 
+def test_a_lasting_weight_stops_at_zero():
+    args = configure(f"{PERSISTENT} --lcr-learning-rate 1")  # Adam's first step is longer than any weight
+    agent, buffer = agent_and_buffer(args)
+    candidates.apply_lcr(agent, buffer, args, 40)
+    assert [each.weights.min().item() for each in agent.constraints] == [0, 0, 0]
+
+
 def test_a_long_burst_lowers_the_loss_and_keeps_the_norm_that_the_published_one_loses(tmp_path):
     extra = "--lcr-gradient-steps 300 --total-timesteps 41"
     free, paper = run(tmp_path / "free", extra), train(NAME, tmp_path / "paper", extra)
