@@ -2,12 +2,14 @@
 
 import math
 import textwrap
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -47,11 +49,16 @@ def save(figure: Figure, out: Path, name: str) -> None:
         figure.savefig(out / f"{safe_name(name)}.{suffix}", dpi=160)
 
 
-def colors(arms: list[Arm]) -> dict[Arm, str]:
-    first = {BLUE: [arm for arm in arms if arm.settings.get("lcr")], RED: [arm for arm in arms if is_plain(arm)]}
-    chosen = {matches[0]: color for color, matches in first.items() if matches}
-    rest = [arm for arm in arms if arm not in chosen]
-    return chosen | {arm: OTHERS[index % len(OTHERS)] for index, arm in enumerate(rest)}
+def colors(*groups: list[Arm]) -> dict[Arm, str]:
+    """For the panels of one figure. Each has its red and blue arm, and another label keeps one colour in all."""
+    chosen = {}
+    for arms in groups:
+        first = {BLUE: [arm for arm in arms if arm.settings.get("lcr")], RED: [arm for arm in arms if is_plain(arm)]}
+        chosen |= {matches[0]: color for color, matches in first.items() if matches}
+    rest = [arm for arms in groups for arm in arms if arm not in chosen]
+    palette = cycle([*OTHERS, *map(to_hex, matplotlib.color_sequences["tab20b"])])
+    by_label = dict(zip(dict.fromkeys(arm.label for arm in rest), palette, strict=False))
+    return chosen | {arm: by_label[arm.label] for arm in rest}
 
 
 def band(axes: Axes, x: Any, mean: np.ndarray, error: np.ndarray, color: Any, label: str) -> None:
@@ -89,9 +96,10 @@ def learning_curves(tasks: dict[str, list[Arm]], axis: str | None, out: Path) ->
         shown = [(env_id, arms) for env_id, arms in shown if logged(tag, arms)]
         if shown:
             figure, grid = panels(len(shown))
+            color = colors(*(arms for _, arms in shown))
             for axes, (env_id, arms) in zip(grid, shown, strict=True):
                 for arm in arms:
-                    draw_curve(axes, arm, tag, axis, colors(arms)[arm])
+                    draw_curve(axes, arm, tag, axis, color[arm])
                 axes.set(title=env_id, ylabel=f"{kind.capitalize()} return")
                 legend(axes)
             save(figure, out, kind)

@@ -147,6 +147,20 @@ def test_a_long_name_stays_whole_inside_its_panel():
     assert named.get_legend().get_texts()[0].get_text().split() == name.split()
 
 
+def test_an_arm_keeps_its_colour_in_a_panel_that_lacks_another(tmp_path, monkeypatch):
+    for task, names in ("A-v0", "abcdefgh"), ("B-v0", "h"):
+        write_run(tmp_path, 1, [0] * 20, env_id=task, **BASELINE)
+        for name in names:
+            write_run(tmp_path, 1, [0] * 20, env_id=task, exp_name=name)
+        write_run(tmp_path, 1, [0] * 20, env_id=task, exp_name="z")
+    figures = []
+    monkeypatch.setattr(plots, "save", lambda figure, *_: figures.append(figure))
+    plots.learning_curves(group(read_runs([tmp_path])[0]), None, tmp_path)
+    full, sparse = ({line.get_label(): line.get_color() for line in axes.lines} for axes in figures[0].axes)
+    assert len(set(full.values())) == 10
+    assert sparse == {"base (n=1)": plots.RED, "h (n=1)": plots.BLUE, "z (n=1)": full["z (n=1)"]}
+
+
 def test_names_stay_text(tmp_path):
     write_run(tmp_path, 1, [0] * 20, exp_name=r"=1|$\nope$ *x*", env_id="../up")
     report([tmp_path], tmp_path / "out")
