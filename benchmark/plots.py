@@ -51,7 +51,7 @@ def save(figure: Figure, out: Path, name: str) -> None:
 
 def colors(*groups: list[Arm]) -> dict[Arm, str]:
     """For the panels of one figure. Each has its red and blue arm, and another label keeps one colour in all."""
-    chosen = {}
+    chosen: dict[Arm, str] = {}
     for arms in groups:
         first = {BLUE: [arm for arm in arms if arm.settings.get("lcr")], RED: [arm for arm in arms if is_plain(arm)]}
         chosen |= {matches[0]: color for color, matches in first.items() if matches}
