@@ -1,4 +1,5 @@
 PYTHON ?= python3
+SAC_RESULTS = benchmark/results/mujoco benchmark/results/robosuite
 
 .PHONY: run test lint figures robosuite
 
@@ -17,8 +18,8 @@ lint: .venv/installed
 figures: .venv/installed
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results --out figures/results
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/classic benchmark/results/minigrid --out figures/dqn
-	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/mujoco --out figures/sac --baseline sac
-	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/mujoco --out figures/atc --baseline sac_atc
+	.venv/bin/python -m benchmark.report --runs-dir $(SAC_RESULTS) --out figures/sac --baseline sac
+	.venv/bin/python -m benchmark.report --runs-dir $(SAC_RESULTS) --out figures/atc --baseline sac_atc
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/minigrid --out figures/egocentric \
 		--baseline "dqn_lcr observation=egocentric"
 	.venv/bin/python -m benchmark.features --runs-dir benchmark/results --out figures/results
