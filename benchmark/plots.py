@@ -20,6 +20,7 @@ from benchmark.jobs import safe_name
 from benchmark.table import finals
 
 matplotlib.rcParams.update({"font.size": 9, "legend.fontsize": 8, "legend.edgecolor": "none", "pdf.fonttype": 42})
+matplotlib.rcParams.update({"legend.handlelength": 1.2, "legend.handletextpad": 0.5, "legend.columnspacing": 1})
 matplotlib.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "text.parse_math": False})
 # Okabe and Ito's palette, which colour-blind readers can tell apart. As in the paper, the baseline is red and LCR blue.
 RED, BLUE, *OTHERS = "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"
@@ -44,6 +45,10 @@ def panels(count: int, columns: int = 3) -> tuple[Figure, list[Axes]]:
 
 
 def save(figure: Figure, out: Path, name: str) -> None:
+    """The figure grows by its legends, so that many arms do not squeeze a panel flat."""
+    heights = [box.get_window_extent().height for axes in figure.axes if (box := axes.get_legend())]
+    rows = len({axes.get_position(original=True).y0 for axes in figure.axes})
+    figure.set_figheight(figure.get_figheight() + rows * max(heights, default=0) / figure.dpi)
     out.mkdir(parents=True, exist_ok=True)
     for suffix in "png", "pdf":
         figure.savefig(out / f"{safe_name(name)}.{suffix}", dpi=160)
@@ -67,8 +72,10 @@ def band(axes: Axes, x: Any, mean: np.ndarray, error: np.ndarray, color: Any, la
 
 
 def legend(axes: Axes) -> None:
+    """Below the panel, where it hides no curve."""
     labels = [textwrap.fill(str(line.get_label()), 40) for line in axes.lines]  # a wider legend squeezes its panel flat
-    axes.legend(axes.lines, labels)
+    columns = 2 if all(len(label) <= 24 for label in labels) else 1
+    axes.legend(axes.lines, labels, ncols=columns, loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4)
 
 
 def draw_curve(axes: Axes, arm: Arm, tag: str, axis: str | None, color: Any, label: str | None = None) -> None:
@@ -119,7 +126,7 @@ def sensitivity(env_id: str, arms: list[Arm], axis: str | None, fraction: float,
         shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(members)))
         for arm, shade, value in zip(members, shades, values, strict=True):
             draw_curve(bottom, arm, TRAIN, axis, shade, value)
-        legend(bottom)  # the panel above names the setting and the baseline, and a wide legend would hide the curves
+        legend(bottom)  # the panel above names the setting and the baseline, so the values are enough
         if (baseline := members[0].baseline) and all(arm.baseline is baseline for arm in members):
             level = finals(baseline, TRAIN, fraction)
             mean, error = float(np.mean(level)), stats.standard_error(level)

@@ -135,16 +135,31 @@ def test_the_mean_call_says_how_many_seeds_logged_it(tmp_path):
     assert row in (tmp_path / "out" / "table.md").read_text()
 
 
-def test_a_long_name_stays_whole_inside_its_panel():
+def test_a_legend_keeps_a_long_name_whole_and_hides_nothing():
     name = "dqn_lcr observation=egocentric lcr_gradient_steps=500 lcr_learning_rate=0.001 (n=3)"
     figure, (plain, named) = plots.panels(2)
     for axes, label in (plain, "dqn"), (named, name):
         axes.plot([0, 1], label=label)
+        axes.set_xlabel("Steps")
         plots.legend(axes)
     figure.draw_without_rendering()
     assert named.bbox.width > 0.4 * figure.bbox.width
-    assert all(named.bbox.contains(*corner) for corner in named.get_legend().get_window_extent().corners())
+    box = named.get_legend().get_window_extent()
+    assert all(figure.bbox.contains(*corner) for corner in box.corners())
+    assert not any(box.overlaps(part.get_window_extent()) for part in (named, named.xaxis.label, plain.get_legend()))
     assert named.get_legend().get_texts()[0].get_text().split() == name.split()
+
+
+def test_many_arms_do_not_squeeze_a_panel(tmp_path):
+    heights = []
+    for arms in 1, 30:
+        figure, grid = plots.panels(4)
+        for axes in grid:
+            axes.plot(np.eye(arms), label=[f"sac_lcr lcr_neighbors={k} (n=3)" for k in range(arms)])
+            plots.legend(axes)
+        plots.save(figure, tmp_path, "arms")
+        heights.append(grid[0].get_position().height * figure.get_figheight())
+    assert heights[1] == pytest.approx(heights[0], rel=0.1)
 
 
 def test_an_arm_keeps_its_colour_in_a_panel_that_lacks_another(tmp_path, monkeypatch):
