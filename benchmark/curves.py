@@ -89,12 +89,13 @@ def read_folder(folder: Path) -> Run:
 
 
 def read_runs(roots: list[Path]) -> tuple[list[Run], list[str]]:
-    """The complete runs and exported curves under `roots`, and a note on each one that is left out."""
+    """The complete runs and exported curves in or among `roots`, and a note on each one that is left out."""
     runs: dict[tuple[str, int], Run] = {}
     notes = []
     for root in roots:
         folders = {path.parent for name in ("config.json", "metrics.csv", "log.txt") for path in root.rglob(name)}
-        for path in [*sorted(folders), *sorted(root.rglob("*.curves.json"))]:
+        exports = [root] if root.is_file() else root.rglob("*.curves.json")
+        for path in [*sorted(folders), *sorted(exports)]:
             try:
                 if path.is_file():
                     record = read_json(path)

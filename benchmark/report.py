@@ -25,7 +25,7 @@ def report(
     """Write learning curves, sensitivity plots, LCR diagnostics, table.md and table.csv.
 
     Args:
-        runs_dir: folders that hold run folders or exported curves, at any depth
+        runs_dir: folders that hold run folders or exported curves, at any depth, or single .curves.json files
         out: folder for the figures and the table
         export: also write each run's compact curves to this folder
         x_axis: the curves' axis (default: the one that the budget counts)
@@ -34,9 +34,9 @@ def report(
     """
     if not 0 < final_fraction <= 1:
         sys.exit("error: --final-fraction must be above 0 and at most 1")
-    for folder in runs_dir:
-        if not folder.is_dir():
-            sys.exit(f"error: {folder} is not a folder")
+    for path in runs_dir:
+        if not (path.is_dir() or path.is_file() and path.name.endswith(".curves.json")):
+            sys.exit(f"error: {path} is not a folder or a .curves.json file")
     runs, notes = read_runs(runs_dir)
     tasks = group(runs, baseline)
     summary, unequal = table.summarise(tasks, final_fraction)

@@ -183,6 +183,17 @@ def test_names_stay_text(tmp_path):
     assert pd.read_csv(tmp_path / "out" / "table.csv").arm[0] == r"'=1|$\nope$ *x*"
 
 
+def test_single_exports_pick_the_runs_to_report(tmp_path):
+    for seed in 1, 2, 3:
+        write_run(tmp_path / "runs", seed, [seed] * 20)
+    report([tmp_path / "runs"], tmp_path / "all", export=tmp_path / "curves")
+    report(sorted((tmp_path / "curves").glob("*__[23].curves.json")), tmp_path / "some")
+    assert pd.read_csv(tmp_path / "some" / "table.csv")[["seeds", "final"]].values.tolist() == [[2, 2.5]]
+    for wrong in tmp_path / "all" / "table.csv", tmp_path / "missing.curves.json":
+        with pytest.raises(SystemExit, match="not a folder or"):
+            report([tmp_path / "curves", wrong], tmp_path / "none")
+
+
 def test_an_empty_folder_is_refused(tmp_path):
     with pytest.raises(SystemExit, match="no complete run"):
         report([tmp_path], tmp_path / "out")
