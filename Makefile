@@ -1,5 +1,8 @@
 PYTHON ?= python3
 SAC_RESULTS = benchmark/results/mujoco benchmark/results/robosuite
+PAPER_RESULTS = $(addprefix benchmark/results/,classic minigrid mujoco robosuite atari)
+# Beside the controls, egocentric FourRooms without LCR and with it. The codes stand for those arms' settings.
+CONTROL_RESULTS = benchmark/results/controls $(foreach arm,bb343348 7e891b61,benchmark/results/*/*$(arm)*.curves.json)
 
 .PHONY: run test lint figures robosuite
 
@@ -14,18 +17,22 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy *.py benchmark
 
-# Every figure and table of docs/results.md, from the committed measurements.
+# Every figure and table of docs/results.md and docs/analysis.md, from the committed measurements.
 figures: .venv/installed
-	.venv/bin/python -m benchmark.report --runs-dir benchmark/results --out figures/results
+	.venv/bin/python -m benchmark.report --runs-dir $(PAPER_RESULTS) --out figures/results
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/classic benchmark/results/minigrid --out figures/dqn
 	.venv/bin/python -m benchmark.report --runs-dir $(SAC_RESULTS) --out figures/sac --baseline sac
 	.venv/bin/python -m benchmark.report --runs-dir $(SAC_RESULTS) --out figures/atc --baseline sac_atc
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/minigrid --out figures/egocentric \
 		--baseline "dqn_lcr observation=egocentric"
+	.venv/bin/python -m benchmark.report --runs-dir $(CONTROL_RESULTS) --out figures/controls
+	.venv/bin/python -m benchmark.report --runs-dir $(CONTROL_RESULTS) --out figures/controls-lcr --baseline dqn_lcr
+	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/search --out figures/search
 	.venv/bin/python -m benchmark.features --runs-dir benchmark/results --out figures/results
 	cp figures/dqn/training.png docs/img/dqn-training.png
 	cp figures/dqn/sensitivity-*.png docs/img
 	cp figures/sac/evaluation.png docs/img/sac-evaluation.png
+	cp figures/controls/training.png docs/img/controls-training.png
 	cp figures/sac/lcr-Hopper-v4.png docs/img
 	cp figures/results/tsne-*RandomGoal*.png figures/results/probe-*RandomGoal*.png docs/img
 

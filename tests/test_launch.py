@@ -11,6 +11,7 @@ import pytest
 import tyro
 from helpers import ROOT, SWEEP_COMMAND, launch, rows, wait_for
 
+from benchmark.controls import CONTROLS
 from benchmark.jobs import Job
 from benchmark.report import report
 
@@ -79,6 +80,7 @@ def test_folders_follow_the_settings_and_not_the_interpreter():
     [
         *{"classic": 40, "minigrid": 40, "mujoco": 180, "robosuite": 180, "atari": 40, "ablations": 560}.items(),
         ("quick", 8),
+        ("controls", 40 + 20),
         ("reproduce", 40 + 66 + 72 + 50 + 9 + 2),
     ],
 )
@@ -88,6 +90,9 @@ def test_runners_plan_the_papers_protocol_with_valid_flags(runner, jobs, tmp_pat
     assert len(set(plan)) == jobs
     assert not list(tmp_path.iterdir())
     for _, script, *flags in (shlex.split(line) for line in plan if " --seed 1 " in line):
+        if script == "-m":
+            _, control, script, *flags = flags
+            assert control in CONTROLS
         args = tyro.cli(__import__(script.removesuffix(".py")).Args, args=flags)
         if runner == "mujoco":
             assert args.total_timesteps == (2_000_000 if "Standup" in args.env_id else 1_000_000)
