@@ -1,5 +1,6 @@
 """The launcher and the shell runners, on real training jobs."""
 
+import importlib
 import os
 import shlex
 import signal
@@ -81,6 +82,7 @@ def test_folders_follow_the_settings_and_not_the_interpreter():
         *{"classic": 40, "minigrid": 40, "mujoco": 180, "robosuite": 180, "atari": 40, "ablations": 560}.items(),
         ("quick", 8),
         ("controls", 40 + 20),
+        ("search", 8),
         ("reproduce", 40 + 66 + 72 + 50 + 9 + 2),
     ],
 )
@@ -89,11 +91,15 @@ def test_runners_plan_the_papers_protocol_with_valid_flags(runner, jobs, tmp_pat
     plan = subprocess.check_output([ROOT / "benchmark" / f"{runner}.sh", "--dry-run"], env=env, text=True).splitlines()
     assert len(set(plan)) == jobs
     assert not list(tmp_path.iterdir())
-    for _, script, *flags in (shlex.split(line) for line in plan if " --seed 1 " in line):
+    firsts = [shlex.split(line) for line in plan if f" --seed {101 if runner == 'search' else 1} " in line]
+    assert firsts
+    for _, script, *flags in firsts:
         if script == "-m":
-            _, control, script, *flags = flags
+            script, *flags = flags
+        if script == "benchmark.controls":
+            control, script, *flags = flags
             assert control in CONTROLS
-        args = tyro.cli(__import__(script.removesuffix(".py")).Args, args=flags)
+        args = tyro.cli(importlib.import_module(script.removesuffix(".py")).Args, args=flags)
         if runner == "mujoco":
             assert args.total_timesteps == (2_000_000 if "Standup" in args.env_id else 1_000_000)
 

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# The search of docs/analysis.md. Its seeds start at 101, so that those from 1 can confirm its choice.
+source "$(dirname "$0")/common.sh"
+launcher_flags=(--start-seed 101 "${launcher_flags[@]}")
+
+steps="--total-timesteps ${BUDGET:-50000}" plain="sac_lcr_mujoco.py --no-lcr" bursts="-m benchmark.candidates"
+steady="$bursts --lcr-persistent --lcr-batch-size 1 --lcr-gradient-steps 1 --lcr-states 100 --lcr-stretch 25"
+steady+=" --lcr-learning-rate 5e-5"
+
+sweep 2 HalfCheetah-v4 "$steps" "$plain" "$bursts"{," --lcr-stretch 50"} "$steady"
+draw report
