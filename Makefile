@@ -23,6 +23,7 @@ figures: .venv/installed
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/classic benchmark/results/minigrid --out figures/dqn
 	.venv/bin/python -m benchmark.report --runs-dir $(SAC_RESULTS) --out figures/sac --baseline sac
 	.venv/bin/python -m benchmark.report --runs-dir $(SAC_RESULTS) --out figures/atc --baseline sac_atc
+	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/atari --out figures/rainbow --final-fraction 0.5
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/minigrid --out figures/egocentric \
 		--baseline "dqn_lcr observation=egocentric"
 	.venv/bin/python -m benchmark.report --runs-dir $(CONTROL_RESULTS) --out figures/controls
@@ -32,6 +33,7 @@ figures: .venv/installed
 	cp figures/dqn/training.png docs/img/dqn-training.png
 	cp figures/dqn/sensitivity-*.png docs/img
 	cp figures/sac/evaluation.png docs/img/sac-evaluation.png
+	cp figures/rainbow/training.png docs/img/rainbow-training.png
 	cp figures/controls/training.png docs/img/controls-training.png
 	cp figures/sac/lcr-Hopper-v4.png docs/img
 	cp figures/results/tsne-*RandomGoal*.png figures/results/probe-*RandomGoal*.png docs/img
