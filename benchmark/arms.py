@@ -48,6 +48,8 @@ def name_arms(arms: list[Arm]) -> None:
             rivals = [other for other in (arms if is_auxiliary(key) else agents.values()) if key in other.settings]
             if key in ("script", "lcr"):  # exp_name nearly always says as much
                 rivals = [other for other in rivals if other.settings["exp_name"] == arm.settings["exp_name"]]
+            elif is_auxiliary(key) and is_plain(arm):  # it uses none of them, so they only tell it from its like
+                rivals = [other for other in rivals if is_plain(other)]
             if key != "exp_name" and statistics.multimode(str(other.settings[key]) for other in rivals) != [str(value)]:
                 arm.unusual += (key,)
         arm.label = " ".join([arm.settings["exp_name"], *(f"{key}={arm.settings[key]}" for key in arm.unusual)])

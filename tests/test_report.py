@@ -67,6 +67,17 @@ def test_curves_average_episodes_and_stop_where_the_shortest_seed_does(tmp_path)
     assert (stats.final(long, TRAIN, 0.1), stats.area(long, TRAIN)) == (949.5, 499.5)
 
 
+def test_a_baseline_is_labelled_with_lcr_settings_only_to_tell_it_from_another(tmp_path):
+    def labels():
+        return [arm.label for arm in group(read_runs([tmp_path])[0])["Task-v0"]]
+
+    write_run(tmp_path, 1, [1], **BASELINE)
+    write_run(tmp_path, 1, [1], lcr_neighbors=2)
+    assert labels() == ["base", "lcr lcr_neighbors=2"]
+    write_run(tmp_path, 1, [1], lcr_neighbors=6, **BASELINE)
+    assert labels() == ["base lcr_neighbors=10", "base lcr_neighbors=6", "lcr lcr_neighbors=2"]
+
+
 def test_odd_runs_are_named_and_never_averaged(tmp_path):
     root = tmp_path / "runs"
     folders = [write_run(root, seed, [1 if seed < 2 else 999] * 20) for seed in range(8)]
