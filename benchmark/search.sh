@@ -7,5 +7,7 @@ steps="--total-timesteps ${BUDGET:-50000}" plain="sac_lcr_mujoco.py --no-lcr" bu
 steady="$bursts --lcr-persistent --lcr-batch-size 1 --lcr-gradient-steps 1 --lcr-states 100 --lcr-stretch 25"
 steady+=" --lcr-learning-rate 5e-5"
 
-sweep 2 HalfCheetah-v4 "$steps" "$plain" "$bursts"{," --lcr-stretch 50"} "$steady"
+sweep 2 "HalfCheetah-v4 Hopper-v4 Humanoid-v4" "$steps" "$plain" "$steady"
+sweep 2 HalfCheetah-v4 "$steps" "$bursts"{," --lcr-stretch 50"} "$steady --lcr-"{"networks "{actor,critics},"head decoder"}
+sweep 1 Humanoid-v4 "$steps" "$steady --lcr-head decoder"
 draw report
