@@ -35,11 +35,14 @@ class Args(sac.Args):
     lcr_past_only: bool = False  # all K neighbours come before the state
     lcr_head: Literal["none", "mlp", "decoder"] = "none"  # an MLP corrects the mix, or decodes φ's input from it
     lcr_persistent: bool = False  # keep W and Adam from call to call, and do not decay the rate
+    lcr_spread: float = 0.0  # weight of a penalty on holding the variance in few directions
+    lcr_same_action: bool = False  # the critics see each stretch with its first action throughout
 
     def __post_init__(self) -> None:
         super().__post_init__()
         sac.require(self.lcr, "a candidate replaces LCR, so it cannot take --no-lcr")
         sac.require_range(self, 2, math.inf, "lcr_states")
+        sac.require_range(self, 0, math.inf, "lcr_spread")
         sac.require_range(self, 0, min(self.lcr_states, self.learning_starts, self.buffer_size), "lcr_stretch")
 
 
@@ -54,7 +57,19 @@ def draw(buffer: sac.ReplayBuffer, args: Args, rng: Generator) -> tuple[Tensor, 
     pieces = buffer.episodes[slots] * len(slots) + np.arange(len(slots))[:, None]
     k = args.lcr_neighbors
     neighbors = sac.neighbor_indices(torch.from_numpy(pieces.ravel()), 2 * k if args.lcr_past_only else k)[:, :k]
-    return buffer[slots.ravel()], neighbors.contiguous().to(buffer.device)
+    rows = buffer[slots.ravel()]
+    if args.lcr_same_action:
+        actions = rows.view(*slots.shape, -1).split(buffer.widths, dim=2)[1]
+        actions[:] = actions[:, :1].clone()
+    return rows, neighbors.contiguous().to(buffer.device)
+
+
+def concentration(features: Tensor) -> Tensor:
+    """1/n if the variance is spread evenly over n directions. It is taken from up to 256 of the states."""
+    sample = features[:: math.ceil(len(features) / 256)]
+    centred = sample - sample.mean(dim=0)
+    gram = centred @ centred.T
+    return (gram / (gram.diagonal().sum() + 1e-12)).square().sum()
 
 
 class Constraint(nn.Module):
@@ -80,7 +95,8 @@ class Constraint(nn.Module):
             guess = guess + self.head(guess)
         elif self.args.lcr_head == "decoder":
             guess, target = self.head(guess), inputs
-        return F.mse_loss(guess, target) / ((target - target.mean(dim=0)).square().mean() + 1e-12)
+        error = F.mse_loss(guess, target) / ((target - target.mean(dim=0)).square().mean() + 1e-12)
+        return error + self.args.lcr_spread * concentration(features) if self.args.lcr_spread else error
 
     def burst(self, inputs: Tensor, neighbors: Tensor, step: int, rng: Generator) -> dict[str, float]:
         """The script's own call, with a fresh W and Adam."""

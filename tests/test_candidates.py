@@ -59,6 +59,25 @@ def test_the_loss_ignores_the_scale_of_the_features_and_of_the_weights():
         assert loss.item() == pytest.approx((0.25**2 + 0.25**2 + 3**2) / (2**2 + 1**2 + 3**2), rel=1e-4)
 
 
+@pytest.mark.parametrize("directions", [1, 2, 4])
+def test_the_spread_penalty_is_one_over_the_number_of_directions(directions):
+    axes = torch.eye(4)[:directions]
+    features, neighbors = 7 + 3 * torch.cat([axes, -axes]), sac.neighbor_indices(torch.zeros(2 * directions), 2)
+    constraints = (agent_and_buffer(configure(f"--lcr-spread {weight}"))[0].constraints[0] for weight in (0, 3))
+    without, penalised = (each.loss(None, features, neighbors, torch.ones(2)).item() for each in constraints)
+    assert penalised - without == pytest.approx(3 / directions, rel=1e-4)
+
+
+def test_a_stretch_keeps_its_first_action_and_the_buffer_is_untouched():
+    args, same_args = configure("--lcr-stretch 10"), configure("--lcr-stretch 10 --lcr-same-action")
+    agent, buffer = agent_and_buffer(args)
+    same, own = (candidates.draw(buffer, each, np.random.default_rng(0))[0] for each in (same_args, args))
+    columns = slice(agent.obs_size, agent.obs_size + agent.action_size)
+    assert not torch.equal(same, own)
+    own[:, columns] = own[::10, columns].repeat_interleave(10, dim=0)
+    assert torch.equal(same, own)
+
+
 @pytest.mark.parametrize("schedule", ["", PERSISTENT])
 @pytest.mark.parametrize(("networks", "head"), [("all", "none"), ("actor", "mlp"), ("critics", "decoder")])
 def test_a_call_trains_the_chosen_encoders_and_their_heads_alone(schedule, networks, head):
