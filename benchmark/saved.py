@@ -1,5 +1,6 @@
 """Rebuild a trained agent from its run folder."""
 
+import dataclasses
 import importlib
 import sys
 from pathlib import Path
@@ -20,7 +21,9 @@ class SavedAgent:
             config = read_json(folder / "config.json")
             weights = torch.load(folder / "model.pt", weights_only=True)
             self.script = importlib.import_module(config["script"])
-            self.args = self.script.Args(**config["args"] | {"device": "cpu"})
+            known = {field.name for field in dataclasses.fields(self.script.Args)}  # benchmark.candidates adds others
+            settings = {name: value for name, value in config["args"].items() if name in known}
+            self.args = self.script.Args(**settings | {"device": "cpu"})
             self.env: gym.Env = self.script.make_env(self.args, **env_options)
             self.agent = self.script.Agent(self.args, self.env, self.script.set_up_torch(self.args))
             for name, param in self.agent.named_parameters():

@@ -8,6 +8,7 @@ from helpers import CPU, flags, rows, series, train
 
 import sac_lcr_mujoco as sac
 from benchmark import candidates
+from benchmark.saved import SavedAgent
 
 NAME = "sac_lcr_mujoco"
 PERSISTENT = "--lcr-persistent --lcr-batch-size 1 --lcr-gradient-steps 1 --lcr-stretch 10"
@@ -110,6 +111,12 @@ def test_the_agent_is_the_baseline_until_a_call_changes_it(tmp_path):
     baseline = series(train(NAME, tmp_path / "sac", "--no-lcr"), "losses/qf_loss")
     assert series(run(tmp_path / "idle", f"{PERSISTENT} --lcr-learning-rate 0"), "losses/qf_loss") == baseline
     assert series(run(tmp_path / "active", PERSISTENT), "losses/qf_loss") != baseline
+
+
+def test_a_trained_candidate_can_be_inspected(tmp_path):
+    step = run(tmp_path, PERSISTENT)[-1][0]
+    saved, logged = SavedAgent(tmp_path), series(rows(tmp_path), "eval/mean_return")[step]
+    assert sac.evaluate(saved.agent, saved.env, saved.args, step)["eval/mean_return"] == logged
 
 
 def test_the_lasting_weights_and_adam_survive_a_resume(tmp_path, monkeypatch):
