@@ -24,6 +24,8 @@ NEUTRAL = {
     "checkpoint_frequency",
     "keep_checkpoint",
 }
+# A run that has the first setting but lacks the others ran with these values. They are no part of an arm's id.
+IMPLIED = {"lcr_states": {"lcr_spread": 0.0, "lcr_same_action": False}}
 
 
 @dataclasses.dataclass
@@ -39,7 +41,9 @@ class Run:
         self.seed, self.env_id = args["seed"], args["env_id"]
         self.axis, self.budget = budget_of(args)
         self.settings = {"script": self.config["script"]} | {k: v for k, v in args.items() if k not in NEUTRAL}
-        self.arm_id = digest(sorted(self.settings.items()))
+        implied = {k: v for first, others in IMPLIED.items() if first in args for k, v in others.items()}
+        self.settings |= implied | self.settings
+        self.arm_id = digest(sorted(item for item in self.settings.items() if item not in implied.items()))
         for curve in self.curves.values():
             if not np.isfinite(np.array([curve["step"], curve["episode"], curve["value"]], float)).all():
                 raise ValueError("a number is missing or not finite")

@@ -1,5 +1,7 @@
 """The scale-free forms of LCR that the search chooses among."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,8 @@ from helpers import CPU, flags, rows, series, train
 
 import sac_lcr_mujoco as sac
 from benchmark import candidates
+from benchmark.arms import group
+from benchmark.curves import digest, read_runs
 from benchmark.saved import SavedAgent
 
 NAME = "sac_lcr_mujoco"
@@ -117,6 +121,19 @@ def test_a_trained_candidate_can_be_inspected(tmp_path):
     step = run(tmp_path, PERSISTENT)[-1][0]
     saved, logged = SavedAgent(tmp_path), series(rows(tmp_path), "eval/mean_return")[step]
     assert sac.evaluate(saved.agent, saved.env, saved.args, step)["eval/mean_return"] == logged
+
+
+def test_a_run_without_the_later_settings_keeps_its_arm_and_its_id(tmp_path):
+    for seed, extra in enumerate(["", "", "--lcr-spread 1"]):
+        run(tmp_path / str(seed), f"--seed {seed} --total-timesteps 30 {extra}")
+    path = tmp_path / "0" / "config.json"
+    config = json.loads(path.read_text())
+    del config["args"]["lcr_spread"], config["args"]["lcr_same_action"]
+    path.write_text(json.dumps(config))
+    ((plain, spread),) = group(read_runs([tmp_path])[0]).values()
+    assert (plain.seeds, spread.label) == ([0, 1], "sac_lcr_candidate lcr_spread=1.0")
+    stored = [item for item in plain.settings.items() if item[0] in ("script", *config["args"])]
+    assert plain.runs[1].arm_id == digest(sorted(stored))
 
 
 def test_the_lasting_weights_and_adam_survive_a_resume(tmp_path, monkeypatch):
