@@ -29,7 +29,8 @@ figures: .venv/installed
 	.venv/bin/python -m benchmark.report --runs-dir $(CONTROL_RESULTS) --out figures/controls
 	.venv/bin/python -m benchmark.report --runs-dir $(CONTROL_RESULTS) --out figures/controls-lcr --baseline dqn_lcr
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/search --out figures/search
-	.venv/bin/python -m benchmark.features --runs-dir benchmark/results --out figures/results
+	.venv/bin/python -m benchmark.features --runs-dir benchmark/results/search --out figures/search --episodes 20 --max-steps 50
+	.venv/bin/python -m benchmark.features --runs-dir $(PAPER_RESULTS) --out figures/results
 	cp figures/dqn/training.png docs/img/dqn-training.png
 	cp figures/dqn/sensitivity-*.png docs/img
 	cp figures/sac/evaluation.png docs/img/sac-evaluation.png

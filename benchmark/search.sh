@@ -6,8 +6,12 @@ launcher_flags=(--start-seed 101 "${launcher_flags[@]}")
 steps="--total-timesteps ${BUDGET:-50000}" plain="sac_lcr_mujoco.py --no-lcr" bursts="-m benchmark.candidates"
 steady="$bursts --lcr-persistent --lcr-batch-size 1 --lcr-gradient-steps 1 --lcr-states 100 --lcr-stretch 25"
 steady+=" --lcr-learning-rate 5e-5"
+critics="$steady --lcr-networks critics"
 
-sweep 2 "HalfCheetah-v4 Hopper-v4 Humanoid-v4" "$steps" "$plain" "$steady"
-sweep 2 HalfCheetah-v4 "$steps" "$bursts"{," --lcr-stretch 50"} "$steady --lcr-"{"networks "{actor,critics},"head decoder"}
+sweep 2 "HalfCheetah-v4 Hopper-v4 Humanoid-v4" "$steps" "$plain" "$bursts --lcr-spread 1" "$steady" \
+  "$critics --lcr-"{past-only,"spread 1"}
+sweep 2 HalfCheetah-v4 "$steps" "$bursts"{," --lcr-stretch 50"} "$critics" \
+  "$steady --lcr-"{"networks actor",past-only,"head "{mlp,decoder}}
+sweep 2 Hopper-v4 "$steps" "$critics --lcr-same-action"
 sweep 1 Humanoid-v4 "$steps" "$steady --lcr-head decoder"
 draw report
