@@ -12,6 +12,5 @@ sweep 2 "HalfCheetah-v4 Hopper-v4 Humanoid-v4" "$steps" "$plain" "$bursts --lcr-
   "$critics --lcr-"{past-only,"spread 1"}
 sweep 2 HalfCheetah-v4 "$steps" "$bursts"{," --lcr-stretch 50"} "$critics" \
   "$steady --lcr-"{"networks actor",past-only,"head "{mlp,decoder}}
-sweep 2 Hopper-v4 "$steps" "$critics --lcr-same-action"
 sweep 1 Humanoid-v4 "$steps" "$steady --lcr-head decoder"
 draw report
