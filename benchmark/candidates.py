@@ -6,8 +6,10 @@ python -m benchmark.candidates --lcr-persistent --lcr-batch-size 1 --lcr-gradien
 In all of them W is divided by its sum, and the loss by the variance of what it predicts, so shrinking φ gains nothing.
 """
 
+import contextlib
 import dataclasses
 import functools
+import json
 import math
 import sys
 from pathlib import Path
@@ -23,6 +25,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 import sac_lcr_mujoco as sac
+from benchmark.curves import IMPLIED
 
 
 @dataclasses.dataclass
@@ -137,9 +140,22 @@ def apply_lcr(agent: Agent, buffer: sac.ReplayBuffer, args: Args, step: int) -> 
     return {tag: sum(result[tag] for result in results) / len(results) for tag in results[0]}
 
 
+class Run(sac.Run):
+    def check_config(self) -> None:
+        """First write into a stored form's config.json the settings that it only implies."""
+        path = self.dir / "config.json"
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # left to the script's check
+            config = json.loads(path.read_text())
+            whole = IMPLIED["lcr_states"] | config["args"]
+            if "lcr_states" in whole and whole != config["args"]:
+                with sac.replacing(path) as file:
+                    file.write(json.dumps(config | {"args": whole}, indent=2).encode())
+        super().check_config()
+
+
 def train(args: Args) -> Path:
     args.exp_name += "_candidate"
-    with mock.patch.multiple(sac, Agent=Agent, apply_lcr=apply_lcr):
+    with mock.patch.multiple(sac, Agent=Agent, Run=Run, apply_lcr=apply_lcr):
         return sac.train(args)
 
 

@@ -42,7 +42,7 @@ class Run:
         self.axis, self.budget = budget_of(args)
         self.settings = {"script": self.config["script"]} | {k: v for k, v in args.items() if k not in NEUTRAL}
         implied = {k: v for first, others in IMPLIED.items() if first in args for k, v in others.items()}
-        self.settings |= implied | self.settings
+        self.settings |= {k: args.get(k, v) for k, v in implied.items()}
         self.arm_id = digest(sorted(item for item in self.settings.items() if item not in implied.items()))
         for curve in self.curves.values():
             if not np.isfinite(np.array([curve["step"], curve["episode"], curve["value"]], float)).all():

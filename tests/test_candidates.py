@@ -26,6 +26,13 @@ def run(folder, extra=""):
     return rows(candidates.train(configure(f"--run-dir {folder} {extra}")))
 
 
+def drop_later_settings(folder):
+    config = json.loads((folder / "config.json").read_text())
+    del config["args"]["lcr_spread"], config["args"]["lcr_same_action"]
+    (folder / "config.json").write_text(json.dumps(config))
+    return config
+
+
 def agent_and_buffer(args):
     """130 steps in a buffer of 90. A row starts with its step, and an episode lasts 7."""
     rng = np.random.default_rng(0)
@@ -126,10 +133,7 @@ def test_a_trained_candidate_can_be_inspected(tmp_path):
 def test_a_run_without_the_later_settings_keeps_its_arm_and_its_id(tmp_path):
     for seed, extra in enumerate(["", "", "--lcr-spread 1"]):
         run(tmp_path / str(seed), f"--seed {seed} --total-timesteps 30 {extra}")
-    path = tmp_path / "0" / "config.json"
-    config = json.loads(path.read_text())
-    del config["args"]["lcr_spread"], config["args"]["lcr_same_action"]
-    path.write_text(json.dumps(config))
+    config = drop_later_settings(tmp_path / "0")
     ((plain, spread),) = group(read_runs([tmp_path])[0]).values()
     assert (plain.seeds, spread.label) == ([0, 1], "sac_lcr_candidate lcr_spread=1.0")
     stored = [item for item in plain.settings.items() if item[0] in ("script", *config["args"])]
@@ -148,6 +152,9 @@ def test_the_lasting_weights_and_adam_survive_a_resume(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(sac.RunError, match="resumes from step [1-9]"):
         patch.setattr(candidates, "apply_lcr", interrupted)
         run(tmp_path / "resumed", extra)
+    drop_later_settings(tmp_path / "resumed")
+    with pytest.raises(sac.RunError, match="other settings: lcr_spread=0.0$"):
+        run(tmp_path / "resumed", f"{extra} --lcr-spread 1")
     assert run(tmp_path / "resumed", extra) == whole
     with pytest.raises(SystemExit, match="cannot take --no-lcr"):
         candidates.main(["--no-lcr"])
