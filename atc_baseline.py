@@ -569,6 +569,8 @@ class Run(contextlib.ExitStack):
         except (ValueError, KeyError, TypeError) as error:
             raise RunError(f"{path} is damaged or is not a run's: {error!r}") from error
         require(version == self.FORMAT_VERSION, f"{path} has format version {version}, which this script cannot read")
+        if "lcr" in stored:
+            stored.setdefault("lcr_variant", "paper")  # what a run without this setting used
         names = sorted((settings.keys() | stored.keys()).difference(self.FREE_ON_RESUME))
         changed = [f"{name}={stored.get(name)}" for name in names if stored.get(name) != settings.get(name)]
         require(not changed, f"{self.dir} holds a run with other settings: {', '.join(changed)}")

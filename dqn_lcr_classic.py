@@ -27,7 +27,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -71,6 +71,7 @@ class Args:
     end_e: float = 0.001  # ε in the last episode; it falls geometrically
 
     lcr: bool = True  # apply LCR
+    lcr_variant: Literal["paper", "scale-free"] = "paper"  # scale-free gains nothing by shrinking φ
     lcr_neighbors: int = 10  # K, neighbours per state
     lcr_batch_size: int = 5_000  # B, states per call and steps between calls
     lcr_gradient_steps: int = 100  # gradient steps per call
@@ -78,7 +79,8 @@ class Args:
     lcr_lr_decay: float = 1.0  # multiplies that rate after each call
 
     def __post_init__(self) -> None:
-        self.exp_name = self.exp_name or ("dqn_lcr" if self.lcr else "dqn")
+        suffix = {"paper": "", "scale-free": "_scale_free"}[self.lcr_variant]
+        self.exp_name = self.exp_name or (f"dqn_lcr{suffix}" if self.lcr else "dqn")
         require_range(self, 0, 1, "gamma learning_rate start_e end_e lcr_learning_rate lcr_lr_decay")
         require_range(self, 0, math.inf, "seed eval_episodes learning_starts")
         require_range(self, 1, math.inf, "total_episodes threads hidden_sizes buffer_size batch_size eval_max_steps")
@@ -281,17 +283,32 @@ def lcr_update(
     steps: int,
     learning_rate: float,
     rng: Generator,
+    scale_free: bool = False,
 ) -> dict[str, float]:
-    """One call of Algorithm 1. `encode()` gives φ of the B states in time order; `params` are the encoder's."""
+    """One call of Algorithm 1. `encode()` gives φ of the B states in time order; `params` are the encoder's.
+
+    `scale_free` is not in the paper. It divides W by its sum, and the loss by φ's variance.
+    """
     weights = torch.tensor(rng.random(neighbors.shape[1], np.float32), device=neighbors.device, requires_grad=True)
     optimizer = torch.optim.Adam([weights, *params], learning_rate)
+
+    def mix() -> Tensor:
+        return weights / weights.sum().clamp(min=1e-8) if scale_free else weights
+
+    def loss(features: Tensor) -> Tensor:
+        error = lcr_loss(features, neighbors, mix())
+        if scale_free:
+            variance = F.mse_loss(features, features.detach().mean(dim=0).expand_as(features))  # faster than .var()
+            return error / (variance + 1e-12)
+        return error
+
     with torch.no_grad():
         before = encode()
-        loss_before = lcr_loss(before, neighbors, weights)
+        loss_before = loss(before)
 
     for _ in range(steps):
         optimizer.zero_grad()
-        lcr_loss(encode(), neighbors, weights).backward()
+        loss(encode()).backward()
         optimizer.step()
         with torch.no_grad():
             weights.clamp_(min=0)
@@ -301,8 +318,8 @@ def lcr_update(
         after = encode()
         return {
             "lcr/loss_before": loss_before.item(),
-            "lcr/loss_after": lcr_loss(after, neighbors, weights).item(),
-            "lcr/weight_sum": weights.sum().item(),
+            "lcr/loss_after": loss(after).item(),
+            "lcr/weight_sum": mix().sum().item(),
             "lcr/feature_norm_ratio": (after.norm() / before.norm()).item() if before.any() else 1.0,
             "lcr/active_units": after.ne(0).any(dim=0).float().mean().item(),
             "lcr/learning_rate": learning_rate,
@@ -319,6 +336,7 @@ def apply_lcr(agent: Agent, buffer: ReplayBuffer, args: Args, step: int) -> dict
     """Constrain the online network's hidden layers."""
     obs, _, episodes = buffer.latest(args.lcr_batch_size)
     neighbors, rng = neighbor_indices(episodes, args.lcr_neighbors), generator(args.seed, "lcr", step)
+    rate, scale_free = lcr_rate(args, step), args.lcr_variant == "scale-free"
     params, steps = agent.network.encoder.parameters(), args.lcr_gradient_steps
 
     @torch.no_grad()
@@ -326,7 +344,7 @@ def apply_lcr(agent: Agent, buffer: ReplayBuffer, args: Args, step: int) -> dict
         return agent.network(obs).amax(dim=1).mean().item()
 
     q_before = mean_q()
-    metrics = lcr_update(lambda: agent.network.features(obs), params, neighbors, steps, lcr_rate(args, step), rng)
+    metrics = lcr_update(lambda: agent.network.features(obs), params, neighbors, steps, rate, rng, scale_free)
     return metrics | {"lcr/q_before": q_before, "lcr/q_after": mean_q()}
 
 
@@ -451,6 +469,8 @@ class Run(contextlib.ExitStack):
         except (ValueError, KeyError, TypeError) as error:
             raise RunError(f"{path} is damaged or is not a run's: {error!r}") from error
         require(version == self.FORMAT_VERSION, f"{path} has format version {version}, which this script cannot read")
+        if "lcr" in stored:
+            stored.setdefault("lcr_variant", "paper")  # what a run without this setting used
         names = sorted((settings.keys() | stored.keys()).difference(self.FREE_ON_RESUME))
         changed = [f"{name}={stored.get(name)}" for name in names if stored.get(name) != settings.get(name)]
         require(not changed, f"{self.dir} holds a run with other settings: {', '.join(changed)}")

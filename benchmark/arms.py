@@ -46,7 +46,7 @@ def name_arms(arms: list[Arm]) -> None:
     for arm in arms:
         for key, value in arm.settings.items():
             rivals = [other for other in (arms if is_auxiliary(key) else agents.values()) if key in other.settings]
-            if key in ("script", "lcr"):  # exp_name nearly always says as much
+            if key in ("script", "lcr", "lcr_variant"):  # exp_name nearly always says as much
                 rivals = [other for other in rivals if other.settings["exp_name"] == arm.settings["exp_name"]]
             elif is_auxiliary(key) and is_plain(arm):  # it uses none of them, so they only tell it from its like
                 rivals = [other for other in rivals if is_plain(other)]

@@ -32,6 +32,7 @@ from benchmark.curves import IMPLIED
 class Args(sac.Args):
     """Train SAC with a scale-free form of LCR."""
 
+    lcr_variant: tyro.conf.Suppress[Literal["paper"]] = "paper"  # no flag: `Constraint.loss` does the dividing here
     lcr_states: int = 5_000  # states per call; here --lcr-batch-size is only the steps between calls
     lcr_stretch: int = 0  # draw them from the whole buffer, in stretches this long; 0 takes the latest
     lcr_networks: Literal["all", "actor", "critics"] = "all"  # whose φ is constrained

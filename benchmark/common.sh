@@ -13,6 +13,10 @@ failed=0
 ablations=("--lcr-gradient-steps "{10,50,500} "--lcr-neighbors "{2,6,20} "--lcr-learning-rate "{1e-5,1e-3,1e-2})
 ablations+=("--lcr-batch-size "{500,1000,2500})
 
+# The scale-free loss as one small step at every update, in place of bursts.
+every_update="-m benchmark.candidates --lcr-persistent --lcr-batch-size 1 --lcr-gradient-steps 1 --lcr-states 100"
+every_update+=" --lcr-stretch 25 --lcr-learning-rate 5e-5"
+
 # sweep SEEDS "ENV IDS" "BUDGET FLAG" ARM...: each arm is a script with its flags.
 sweep() {
   local seeds=$1 env_ids=$2 budget=$3 arm commands=()

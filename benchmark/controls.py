@@ -22,11 +22,11 @@ SCRIPTS = "sac_lcr_mujoco", "sac_lcr_robosuite", "dqn_lcr_minigrid", "rainbow_lc
 
 
 def shuffled(
-    lcr_update: Update, encode: Any, params: Any, neighbors: Tensor, steps: int, rate: float, rng: Generator
+    lcr_update: Update, encode: Any, params: Any, neighbors: Tensor, steps: int, rate: float, rng: Generator, *rest: Any
 ) -> dict[str, float]:
     """LCR on the same states in a random order, so that a state's neighbours have nothing to do with it."""
     order = torch.from_numpy(rng.spawn(1)[0].permutation(len(neighbors)))  # a child stream leaves W's draw as it is
-    return lcr_update(lambda: encode()[order], params, neighbors, steps, rate, rng)
+    return lcr_update(lambda: encode()[order], params, neighbors, steps, rate, rng, *rest)
 
 
 def shrunk(lcr_update: Update, encode: Any, params: Iterable[Tensor], *rest: Any) -> dict[str, float]:

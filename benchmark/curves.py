@@ -25,7 +25,7 @@ NEUTRAL = {
     "keep_checkpoint",
 }
 # A run that has the first setting but lacks the others ran with these values. They are no part of an arm's id.
-IMPLIED = {"lcr_states": {"lcr_spread": 0.0, "lcr_same_action": False}}
+IMPLIED: dict[str, Any] = {"lcr": {"lcr_variant": "paper"}, "lcr_states": {"lcr_spread": 0.0, "lcr_same_action": False}}
 
 
 @dataclasses.dataclass

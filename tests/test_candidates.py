@@ -28,7 +28,7 @@ def run(folder, extra=""):
 
 def drop_later_settings(folder):
     config = json.loads((folder / "config.json").read_text())
-    del config["args"]["lcr_spread"], config["args"]["lcr_same_action"]
+    del config["args"]["lcr_variant"], config["args"]["lcr_spread"], config["args"]["lcr_same_action"]
     (folder / "config.json").write_text(json.dumps(config))
     return config
 
@@ -111,11 +111,11 @@ def test_a_lasting_weight_stops_at_zero():
     assert [each.weights.min().item() for each in agent.constraints] == [0, 0, 0]
 
 
-def test_a_long_burst_lowers_the_loss_and_keeps_the_norm_that_the_published_one_loses(tmp_path):
-    extra = "--lcr-gradient-steps 300 --total-timesteps 41"
-    free, paper = run(tmp_path / "free", extra), train(NAME, tmp_path / "paper", extra)
-    assert series(free, "lcr/loss_after")[40] < series(free, "lcr/loss_before")[40] / 2
-    assert series(paper, "lcr/feature_norm_ratio")[40] < 0.3 < 0.7 < series(free, "lcr/feature_norm_ratio")[40]
+def test_the_scripts_variant_is_the_searched_form_with_no_flags(tmp_path):
+    searched, shipped = run(tmp_path / "searched"), train(NAME, tmp_path / "shipped", "--lcr-variant scale-free")
+    for tag in "lcr/loss_after", "lcr/feature_norm_ratio", "losses/qf_loss":
+        assert series(shipped, tag) == pytest.approx(series(searched, tag), rel=1e-3)
+        assert len(series(shipped, tag)) >= 4
 
 
 def test_the_agent_is_the_baseline_until_a_call_changes_it(tmp_path):

@@ -82,7 +82,8 @@ def test_folders_follow_the_settings_and_not_the_interpreter():
         *{"classic": 40, "minigrid": 40, "mujoco": 180, "robosuite": 180, "atari": 40, "ablations": 560}.items(),
         ("quick", 8),
         ("controls", 40 + 20),
-        ("search", 30 + 14 + 1),
+        ("search", 36 + 14 + 1),
+        ("confirm", 40 + 60 + 5),
         ("reproduce", 40 + 66 + 72 + 50 + 9 + 2),
     ],
 )

@@ -56,36 +56,62 @@ def test_loss_and_gradients_equal_a_float64_loop_on_a_wrapped_buffer(seed):
         torch.testing.assert_close(actual, [x.to(dtype) for x in expected])
 
 
-def test_a_call_equals_algorithm_1_and_keeps_w_non_negative(monkeypatch):
+@pytest.mark.parametrize("scale_free", [False, True])
+def test_a_call_equals_algorithm_1_and_keeps_w_non_negative(scale_free, monkeypatch):
+    def loss():
+        features = reference(states)
+        if scale_free:
+            return plain_loss(features, neighbors, weights / sum(weights)) / features.var(dim=0, correction=0).mean()
+        return plain_loss(features, neighbors, weights)
+
     torch.manual_seed(0)
     states, encoder = torch.randn(30, 3), torch.nn.Sequential(torch.nn.Linear(3, 6), torch.nn.Tanh())
     neighbors, reference = sac.neighbor_indices(torch.arange(30) // 12, 6), copy.deepcopy(encoder)
     weights = torch.tensor(np.random.default_rng(0).random(6, np.float32), requires_grad=True)
     optimizer, before = torch.optim.Adam([weights, *reference.parameters()], 0.05), reference(states)
-    loss_before = plain_loss(before, neighbors, weights).item()
+    loss_before = loss().item()
     for _ in range(10):
         optimizer.zero_grad()
-        plain_loss(reference(states), neighbors, weights).backward()
+        loss().backward()
         optimizer.step()
         weights.data = weights.data.relu()
 
     calls = spy(monkeypatch, sac, "lcr_loss")
     metrics = sac.lcr_update(
-        lambda: encoder(states), encoder.parameters(), neighbors, 10, 0.05, np.random.default_rng(0)
+        lambda: encoder(states), encoder.parameters(), neighbors, 10, 0.05, np.random.default_rng(0), scale_free
     )
     torch.testing.assert_close(encoder.state_dict(), reference.state_dict())
     assert calls[-1][2].min() == 0  # the clip was reached, and held
     assert metrics == pytest.approx(
         {
             "lcr/loss_before": loss_before,
-            "lcr/loss_after": plain_loss(reference(states), neighbors, weights).item(),
-            "lcr/weight_sum": weights.sum().item(),
+            "lcr/loss_after": loss().item(),
+            "lcr/weight_sum": 1 if scale_free else weights.sum().item(),
             "lcr/feature_norm_ratio": (reference(states).norm() / before.norm()).item(),
             "lcr/active_units": 1,
             "lcr/learning_rate": 0.05,
         },
         rel=1e-4,
     )
+
+
+@pytest.mark.parametrize("value", [0.0, 1.0])
+def test_a_scale_free_call_survives_features_without_variance(value):
+    bias, neighbors = torch.full((4,), value, requires_grad=True), sac.neighbor_indices(torch.zeros(8), 2)
+    metrics = sac.lcr_update(lambda: bias.repeat(8, 1), [bias], neighbors, 5, 1e-3, np.random.default_rng(0), True)
+    assert np.isfinite(list(metrics.values())).all()
+    assert bias.tolist() == pytest.approx([value] * 4, abs=0.01)
+
+
+@every_lcr_script
+def test_the_scale_free_variant_keeps_the_norm_that_the_papers_loses(name, tmp_path):
+    extra = "--lcr-gradient-steps 30 --lcr-learning-rate " + ("0.02" if "classic" in name else "0.002")
+    extra += " --total-episodes 6" if "dqn" in name else " --total-timesteps 41"
+    tables = train(name, tmp_path / "paper", extra), train(name, tmp_path / "free", f"{extra} --lcr-variant scale-free")
+    paper, free = ({tag: value for step, tag, value in table if step == 40} for table in tables)
+    assert paper["lcr/feature_norm_ratio"] < 0.6 < free["lcr/feature_norm_ratio"]
+    assert paper["lcr/weight_sum"] > free["lcr/weight_sum"] == pytest.approx(1)
+    assert free["lcr/loss_after"] < free["lcr/loss_before"]
 
 
 @every_lcr_script

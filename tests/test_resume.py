@@ -15,6 +15,8 @@ from helpers import ROOT, configure, contents, every_device, every_script, flags
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dqn_lcr_classic as dqn
+from benchmark.arms import group
+from benchmark.curves import read_runs
 
 NAME = "dqn_lcr_classic"
 
@@ -144,6 +146,21 @@ def test_a_folder_is_never_overwritten(name, tmp_path, capsys):
 
     config = json.loads(before["config.json"])
     assert (config["script"], config["device"], config["versions"]["torch"]) == (name, "cpu", torch.__version__)
+
+
+def test_a_run_with_no_variant_recorded_is_the_papers(tmp_path):
+    for seed, variant in enumerate(["paper", "paper", "scale-free"]):
+        train(NAME, tmp_path / str(seed), f"--seed {seed} --lcr-variant {variant}")
+    folder = tmp_path / "0"
+    table, config = rows(folder), json.loads((folder / "config.json").read_text())
+    del config["args"]["lcr_variant"]
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.pt").unlink()
+    with pytest.raises(dqn.RunError, match="other settings: lcr_variant=paper$"):
+        train(NAME, folder, "--seed 0 --lcr-variant scale-free --exp-name dqn_lcr")
+    assert train(NAME, folder, "--seed 0") == table
+    (arms,) = group(read_runs([tmp_path])[0]).values()
+    assert {arm.label: arm.seeds for arm in arms} == {"dqn_lcr": [0, 1], "dqn_lcr_scale_free": [2]}
 
 
 def test_results_without_a_config_are_left_alone(tmp_path):
