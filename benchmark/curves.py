@@ -1,5 +1,6 @@
 """Read run folders into compact per-seed curves, and write and read those as files."""
 
+import copy
 import dataclasses
 import json
 from pathlib import Path
@@ -47,6 +48,15 @@ class Run:
         for curve in self.curves.values():
             if not np.isfinite(np.array([curve["step"], curve["episode"], curve["value"]], float)).all():
                 raise ValueError("a number is missing or not finite")
+
+    def until(self, fraction: float) -> "Run":
+        """The same run, as far as `fraction` of its budget."""
+        early = copy.copy(self)
+        early.budget, early.curves = round(fraction * self.budget), {}
+        for tag, curve in self.curves.items():
+            if points := sum(x <= early.budget for x in curve[self.axis]):
+                early.curves[tag] = {name: column[:points] for name, column in curve.items()}
+        return early
 
     def export(self, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)

@@ -21,6 +21,7 @@ def report(
     x_axis: Literal["step", "episode"] | None = None,
     final_fraction: float = 0.1,
     baseline: str | None = None,
+    until: float = 1.0,
 ) -> None:
     """Write learning curves, sensitivity plots, LCR diagnostics, table.md and table.csv.
 
@@ -31,14 +32,16 @@ def report(
         x_axis: the curves' axis (default: the one that the budget counts)
         final_fraction: the last part of the budget, over which the final return is averaged
         baseline: label of the arm to compare with (default: the same agent with --no-lcr)
+        until: report only this first fraction of each run's budget; an export stays whole
     """
-    if not 0 < final_fraction <= 1:
-        sys.exit("error: --final-fraction must be above 0 and at most 1")
+    for flag, fraction in ("--final-fraction", final_fraction), ("--until", until):
+        if not 0 < fraction <= 1:
+            sys.exit(f"error: {flag} must be above 0 and at most 1")
     for path in runs_dir:
         if not (path.is_dir() or path.is_file() and path.name.endswith(".curves.json")):
             sys.exit(f"error: {path} is not a folder or a .curves.json file")
     runs, notes = read_runs(runs_dir)
-    tasks = group(runs, baseline)
+    tasks = group([run.until(until) for run in runs], baseline)
     summary, unequal = table.summarise(tasks, final_fraction)
     if summary.empty:
         sys.exit("\n".join([*notes, f"error: no complete run with a return in {', '.join(map(str, runs_dir))}"]))

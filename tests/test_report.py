@@ -55,6 +55,18 @@ def test_the_table_equals_hand_worked_values_and_is_redrawn_from_the_export(tmp_
     assert str(tmp_path) not in next((tmp_path / "curves").iterdir()).read_text()
 
 
+def test_until_reports_the_start_of_each_run_and_exports_all_of_it(tmp_path):
+    write_run(tmp_path / "runs", 1, range(40))
+    report([tmp_path / "runs"], tmp_path / "half", export=tmp_path / "curves", until=0.5)
+    report([tmp_path / "curves"], tmp_path / "whole")
+    half, whole = (pd.read_csv(tmp_path / name / "table.csv").iloc[0] for name in ("half", "whole"))
+    assert (half.final, half.area, whole.final, whole.area) == (18.5, 9.5, 37.5, 19.5)
+    assert "| 200 steps |" in (tmp_path / "half" / "table.md").read_text()
+    for until, message in (50_000, "--until must be"), (0.01, "no complete run with a return"):
+        with pytest.raises(SystemExit, match=message):
+            report([tmp_path / "runs"], tmp_path / "none", until=until)
+
+
 def test_curves_average_episodes_and_stop_where_the_shortest_seed_does(tmp_path):
     write_run(tmp_path, 1, [0, 2, 4], lengths=[10, 10, 10])
     write_run(tmp_path, 2, [2, 6, 8], lengths=[20, 20, 20])
