@@ -1,8 +1,9 @@
 PYTHON ?= python3
 SAC_RESULTS = benchmark/results/mujoco benchmark/results/robosuite
 PAPER_RESULTS = $(addprefix benchmark/results/,classic minigrid mujoco robosuite atari)
-# Beside the controls, egocentric FourRooms without LCR and with it. The codes stand for those arms' settings.
-CONTROL_RESULTS = benchmark/results/controls $(foreach arm,bb343348 7e891b61,benchmark/results/*/*$(arm)*.curves.json)
+# Beside the controls, egocentric FourRooms and Hopper, without LCR and with it. A code stands for an arm's settings.
+CONTROL_ARMS = bb343348 7e891b61 eea1aac0 6c269fe2
+CONTROL_RESULTS = benchmark/results/controls $(CONTROL_ARMS:%=benchmark/results/*/*%*.curves.json)
 
 .PHONY: run test lint figures robosuite
 
@@ -27,7 +28,8 @@ figures: .venv/installed
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/minigrid --out figures/egocentric \
 		--baseline "dqn_lcr observation=egocentric"
 	.venv/bin/python -m benchmark.report --runs-dir $(CONTROL_RESULTS) --out figures/controls
-	.venv/bin/python -m benchmark.report --runs-dir $(CONTROL_RESULTS) --out figures/controls-lcr --baseline dqn_lcr
+	.venv/bin/python -m benchmark.report --runs-dir $(CONTROL_RESULTS) --out figures/controls-dqn-lcr --baseline dqn_lcr
+	.venv/bin/python -m benchmark.report --runs-dir $(CONTROL_RESULTS) --out figures/controls-sac-lcr --baseline sac_lcr
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/search --out figures/search
 	.venv/bin/python -m benchmark.features --runs-dir benchmark/results/search --out figures/search --episodes 20 --max-steps 50
 	.venv/bin/python -m benchmark.features --runs-dir $(PAPER_RESULTS) --out figures/results
