@@ -418,11 +418,11 @@ def lcr_update(
     weights = torch.tensor(rng.random(neighbors.shape[1], np.float32), device=neighbors.device, requires_grad=True)
     optimizer = torch.optim.Adam([weights, *params], learning_rate)
 
-    def mix() -> Tensor:
+    def effective_weights() -> Tensor:
         return weights / weights.sum().clamp(min=1e-8) if scale_free else weights
 
     def loss(features: Tensor) -> Tensor:
-        error = lcr_loss(features, neighbors, mix())
+        error = lcr_loss(features, neighbors, effective_weights())
         if scale_free:
             variance = F.mse_loss(features, features.detach().mean(dim=0).expand_as(features))  # faster than .var()
             return error / (variance + 1e-12)
@@ -445,7 +445,7 @@ def lcr_update(
         return {
             "lcr/loss_before": loss_before.item(),
             "lcr/loss_after": loss(after).item(),
-            "lcr/weight_sum": mix().sum().item(),
+            "lcr/weight_sum": effective_weights().sum().item(),
             "lcr/feature_norm_ratio": (after.norm() / before.norm()).item() if before.any() else 1.0,
             "lcr/active_units": after.ne(0).any(dim=0).float().mean().item(),
             "lcr/learning_rate": learning_rate,

@@ -28,6 +28,11 @@ def test_shuffling_keeps_the_states_and_the_weights_and_loses_time(monkeypatch):
     assert (features[neighbors[:, 0]] - features).abs().mean().item() == pytest.approx(1000 / 3, rel=0.1)
 
 
+def test_shuffling_keeps_the_variant(tmp_path):
+    table = run("shuffled", "sac_lcr_mujoco", tmp_path, "--lcr-variant scale-free --total-timesteps 41")
+    assert series(table, "lcr/weight_sum") == {40: pytest.approx(1)}
+
+
 @over(controls.SCRIPTS)
 def test_shrinking_scales_the_features_by_lcrs_factor(name, tmp_path, monkeypatch):
     def checked(lcr_update, encode, *rest):
