@@ -1,9 +1,17 @@
 PYTHON ?= python3
 SAC_RESULTS = benchmark/results/mujoco benchmark/results/robosuite
 PAPER_RESULTS = $(addprefix benchmark/results/,classic minigrid mujoco robosuite atari)
-# Beside the controls, egocentric FourRooms and Hopper, without LCR and with it. A code stands for an arm's settings.
-CONTROL_ARMS = bb343348 7e891b61 eea1aac0 6c269fe2
-CONTROL_RESULTS = benchmark/results/controls $(CONTROL_ARMS:%=benchmark/results/*/*%*.curves.json)
+# Arms of the paper's experiments, each pair without LCR and with it. A code stands for an arm's settings.
+HOPPER = eea1aac0 6c269fe2
+HALFCHEETAH = a7e76f94 8e899a3e
+HUMANOID = 5680ef13 72b46422
+RANDOMGOAL = 8daba4d9 f8fc25fe
+FOURROOMS = fc3d1813 39148891
+EGOCENTRIC = bb343348 7e891b61
+curves = $(patsubst %,benchmark/results/*/*%*.curves.json,$1)
+CONTROL_RESULTS = benchmark/results/controls $(call curves,$(HOPPER) $(EGOCENTRIC))
+CONFIRM_RESULTS = benchmark/results/confirm \
+	$(call curves,$(HOPPER) $(HALFCHEETAH) $(HUMANOID) $(RANDOMGOAL) $(FOURROOMS) $(EGOCENTRIC))
 
 .PHONY: run test lint figures robosuite
 
@@ -31,6 +39,8 @@ figures: .venv/installed
 	.venv/bin/python -m benchmark.report --runs-dir $(CONTROL_RESULTS) --out figures/controls-dqn-lcr --baseline dqn_lcr
 	.venv/bin/python -m benchmark.report --runs-dir $(CONTROL_RESULTS) --out figures/controls-sac-lcr --baseline sac_lcr
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/search --out figures/search
+	.venv/bin/python -m benchmark.report --runs-dir $(CONFIRM_RESULTS) --out figures/confirm
+	.venv/bin/python -m benchmark.report --runs-dir $(CONFIRM_RESULTS) --out figures/confirm-halfway --until 0.5
 	.venv/bin/python -m benchmark.features --runs-dir benchmark/results/search --out figures/search --episodes 20 --max-steps 50
 	.venv/bin/python -m benchmark.features --runs-dir $(PAPER_RESULTS) --out figures/results
 	cp figures/dqn/training.png docs/img/dqn-training.png
