@@ -42,12 +42,14 @@ figures: .venv/installed
 	.venv/bin/python -m benchmark.report --runs-dir $(CONFIRM_RESULTS) --out figures/confirm
 	.venv/bin/python -m benchmark.report --runs-dir $(CONFIRM_RESULTS) --out figures/confirm-halfway --until 0.5
 	.venv/bin/python -m benchmark.features --runs-dir benchmark/results/search --out figures/search --episodes 20 --max-steps 50
+	.venv/bin/python -m benchmark.features --runs-dir benchmark/results/confirm --out figures/confirm --episodes 20 --max-steps 50
 	.venv/bin/python -m benchmark.features --runs-dir $(PAPER_RESULTS) --out figures/results
 	cp figures/dqn/training.png docs/img/dqn-training.png
 	cp figures/dqn/sensitivity-*.png docs/img
 	cp figures/sac/evaluation.png docs/img/sac-evaluation.png
 	cp figures/rainbow/training.png docs/img/rainbow-training.png
 	cp figures/controls/training.png docs/img/controls-training.png
+	cp figures/confirm/training.png docs/img/confirm-training.png
 	cp figures/sac/lcr-Hopper-v4.png docs/img
 	cp figures/results/tsne-*RandomGoal*.png figures/results/probe-*RandomGoal*.png docs/img
 
