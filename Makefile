@@ -41,6 +41,8 @@ figures: .venv/installed
 	.venv/bin/python -m benchmark.report --runs-dir benchmark/results/search --out figures/search
 	.venv/bin/python -m benchmark.report --runs-dir $(CONFIRM_RESULTS) --out figures/confirm
 	.venv/bin/python -m benchmark.report --runs-dir $(CONFIRM_RESULTS) --out figures/confirm-halfway --until 0.5
+	.venv/bin/python -m benchmark.report --runs-dir $(CONFIRM_RESULTS) --out figures/confirm-float32 \
+		--baseline "sac mixed_precision=False"
 	.venv/bin/python -m benchmark.features --runs-dir benchmark/results/search --out figures/search --episodes 20 --max-steps 50
 	.venv/bin/python -m benchmark.features --runs-dir benchmark/results/confirm --out figures/confirm --episodes 20 --max-steps 50
 	.venv/bin/python -m benchmark.features --runs-dir $(PAPER_RESULTS) --out figures/results
